@@ -1,0 +1,3 @@
+from mantlet.cli import main
+
+main()

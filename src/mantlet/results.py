@@ -1,0 +1,43 @@
+"""Results are frozen dataclasses; this turns them into the JSON that users store."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from mantlet.errors import InputError
+
+JSON_FORMAT = 1
+NOT_IN_JSON = {"json": False}
+"""Field metadata for what only Python callers get, such as a model or a batch of images."""
+
+
+def plain(value: Any) -> Any:
+    """`value` as dicts, lists, strings and numbers. JSON has no NaN or infinity: they are null."""
+    if dataclasses.is_dataclass(value):
+        fields = (f for f in dataclasses.fields(value) if f.metadata.get("json", True))
+        return {f.name: plain(getattr(value, f.name)) for f in fields}
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def to_json(result: Any) -> str:
+    """The first key marks the file as mantlet's and gives its format version."""
+    return json.dumps({"mantlet_format": JSON_FORMAT, **plain(result)}, indent=1) + "\n"
+
+
+def check_format(what: object, found: int, supported: int) -> None:
+    if found > supported:
+        raise InputError(
+            f"{what} has format version {found}, and this mantlet reads up to {supported}: "
+            "upgrade mantlet"
+        )
