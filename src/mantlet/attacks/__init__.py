@@ -4,9 +4,13 @@ Every point lies within the threat. Whether it fools the model is for the caller
 """
 
 from mantlet.attacks.apgd import apgd, apgd_targeted
+from mantlet.attacks.cw import cw
+from mantlet.attacks.fab import fab
 from mantlet.attacks.loop import Averaged
 from mantlet.attacks.losses import cross_entropy, dlr, margin, targeted_dlr, targeted_margin
+from mantlet.attacks.momentum import transfer
 from mantlet.attacks.pgd import fgsm, perturb, pgd
+from mantlet.attacks.square import square
 from mantlet.attacks.threat import Norm, Threat
 
 __all__ = [
@@ -16,11 +20,15 @@ __all__ = [
     "apgd",
     "apgd_targeted",
     "cross_entropy",
+    "cw",
     "dlr",
+    "fab",
     "fgsm",
     "margin",
     "perturb",
     "pgd",
+    "square",
     "targeted_dlr",
     "targeted_margin",
+    "transfer",
 ]

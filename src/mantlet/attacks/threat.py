@@ -103,7 +103,7 @@ class Threat:
             raise InputError(f"eps must be zero or more, and finite, not {self.eps}")
 
     def around(self, x: Tensor) -> Region:
-        x = x.detach()
+        x = x.detach().contiguous()
         domain = self.domain or Domain.pixels(tuple(x.shape[1:]))
         floor, ceiling, unit = (
             torch.tensor(array, dtype=x.dtype, device=x.device)[None]
