@@ -1,0 +1,3 @@
+"""Public data sets by name."""
+
+NAMED: dict = {}

@@ -1,0 +1,1 @@
+"""One reader a file format. Each gives `Samples`, and leaves their meaning to `load`."""
