@@ -75,19 +75,23 @@ def _read_folder(folder: Path, depth: int) -> Source | None:
     if splits and (source := _read_split_folders(splits)):
         return source
     # Pictures come before files, as a table beside class folders only lists them.
-    if len(inner) > 1 and (pictures := images.class_folders(folder)):
+    if _are_classes(inner) and (pictures := images.class_folders(folder)):
         return images.decoded({part_named(folder.resolve().name, whole=True): pictures})
     if files := _data_files(folder):
         return _read_files(*files)
-    if len(inner) == 1 and any(
-        f.name.lower().endswith(images.SUFFIXES) for f in images.visible(inner[0])
-    ):
-        if pictures := images.class_folders(folder):
-            return images.decoded({part_named(folder.resolve().name, whole=True): pictures})
+    if any(map(images.is_picture, entries)) and not inner and depth == _DEEPEST:
+        raise InputError(f"{folder} holds pictures without labels; give each class a subfolder")
     found = {e: source for e in inner if depth and (source := _read_folder(e, depth - 1))}
     if len(found) > 1:
         raise InputError(f"{folder} holds data in {listed(e.name for e in found)}; name one")
     return next(iter(found.values()), None)
+
+
+def _are_classes(folders: Sequence[Path]) -> bool:
+    """Most hold pictures themselves. One folder of plots beside data files is not a class."""
+    holding = sum(any(map(images.is_picture, images.visible(folder))) for folder in folders)
+    beside_files = bool(folders) and any(map(_kind, images.visible(folders[0].parent)))
+    return holding > (1 if beside_files else 0) and 2 * holding >= len(folders)
 
 
 def _read_split_folders(folders: Sequence[Path]) -> Source | None:

@@ -16,6 +16,7 @@ MAX_VALUES = 2**31
 """In one array or split, which is 8 GiB as float32."""
 MAX_BYTES = 4 * MAX_VALUES
 MAX_SAMPLES = 50_000_000
+MAX_PIXELS = 4096 * 4096
 
 Part = Literal["train", "validation", "test", "all"]
 
@@ -52,8 +53,13 @@ class Samples:
     """Whether the format settles the layout."""
 
     def __post_init__(self) -> None:
-        if not self.shape or 0 in self.shape:
+        if min(self.shape, default=0) < 1:
             raise InputError(f"{self.origin} holds no samples (its shape is {self.shape})")
+        if math.prod(self.shape[1:]) > 3 * MAX_PIXELS:
+            raise InputError(
+                f"{self.origin} has samples of shape {self.shape[1:]}, over the limit of "
+                f"{3 * MAX_PIXELS:,} values each"
+            )
         count = self.shape[0]
         if self.labels.shape == (1, count):
             object.__setattr__(self, "labels", self.labels[0])
@@ -67,7 +73,9 @@ Source = dict[Part, Samples]
 
 def words(name: str) -> list[str]:
     """`X_train`, `trainX` and `train-x` all give the words train and x."""
-    return [word.lower() for word in re.findall(r"t10k|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
+    return [
+        word.lower() for word in re.findall(r"[tT]10[kK]|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)
+    ]
 
 
 def part_named(name: str, whole: bool = False) -> Part:

@@ -11,15 +11,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.data.samples import Part, Samples, Source, listed, reading
+from mantlet.data.samples import MAX_PIXELS, Part, Samples, Source, listed, reading
 from mantlet.errors import InputError
 from mantlet.progress import Progress, log
 
-SUFFIXES = (
+_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".pgm", ".ppm", ".pbm"),
 )
-MAX_PIXELS = 4096 * 4096
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _PROBES = 64
@@ -70,6 +69,10 @@ def visible(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(os.listdir(folder)) if _is_visible(name)]  # noqa: PTH208
 
 
+def is_picture(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES)
+
+
 def _is_visible(name: str) -> bool:
     return not name.startswith((".", "~$")) and name not in ("__MACOSX", "__pycache__", "@eaDir")
 
@@ -81,7 +84,7 @@ def _pictures_under(folder: Path) -> list[str]:
     found = []
     for home, inner, names in os.walk(folder, onerror=refuse):
         inner[:] = sorted(filter(_is_visible, inner))
-        pictures = (name for name in sorted(names) if name.lower().endswith(SUFFIXES))
+        pictures = (name for name in sorted(names) if name.lower().endswith(_SUFFIXES))
         found += [home + os.sep + name for name in pictures if _is_visible(name)]
     return found
 

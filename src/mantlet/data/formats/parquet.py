@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from mantlet.data.formats.images import Pictures, decoded
-from mantlet.data.formats.table import feature_columns, label_column
+from mantlet.data.formats.table import feature_columns, named_label
 from mantlet.data.samples import (
     MAX_BYTES,
     SAMPLE_NAMES,
@@ -68,7 +68,9 @@ class _Shard:
                 for name, feature in info.get("features", {}).items()
                 if isinstance(feature, dict) and "names" in feature
             }
-            label = next(iter(named)) if len(named) == 1 else label_column(schema.names, path)
+            label = next(iter(named)) if len(named) == 1 else named_label(schema.names)
+            if label is None:
+                raise InputError(f"{path} has no column 'label', only {listed(schema.names)}")
             self.class_names = named.get(label)
             self.labels = self._array(file.read([label]), label)
             self._choose_columns([field for field in schema if field.name != label])

@@ -6,17 +6,19 @@ from mantlet.data.samples import LABEL_NAMES, listed, preferred, words
 from mantlet.errors import InputError
 from mantlet.progress import log
 
-_ROW_NUMBERS = ("", "id", "index", "unnamed_0", "index_level_0")
+_ROW_NUMBERS = ("id", "index", "unnamed_0", "index_level_0")
+_NEVER_COORDINATES = tuple(name for name in LABEL_NAMES if name != "y")
 
 
-def label_column(names: Sequence[str], origin: object) -> str:
-    if (label := preferred(names, LABEL_NAMES)) is None:
-        raise InputError(f"{origin} has no column named 'label'; its columns are {listed(names)}")
-    return label
+def named_label(names: Sequence[str]) -> str | None:
+    """Beside a column `z`, `y` is an axis of a sensor."""
+    return preferred(names, _NEVER_COORDINATES if preferred(names, ["z"]) else LABEL_NAMES)
 
 
 def feature_columns(names: Sequence[str], origin: object) -> list[str]:
-    """Leaves out row numbers, which give away the class wherever a table is sorted by it."""
+    """Neither row numbers nor a second label may pass as features: they give away the class."""
+    if second := preferred(names, _NEVER_COORDINATES):
+        raise InputError(f"{origin} has a second column of labels, {second!r}; remove or rename it")
     if dropped := [name for name in names if is_row_number(name)]:
         log.info("%s: the column %s numbers the rows, and is left out.", origin, listed(dropped))
     if len(dropped) == len(names):
@@ -25,4 +27,4 @@ def feature_columns(names: Sequence[str], origin: object) -> list[str]:
 
 
 def is_row_number(name: str) -> bool:
-    return not name.strip() or (name.isascii() and "_".join(words(name)) in _ROW_NUMBERS[1:])
+    return not name.strip() or "_".join(words(name)) in _ROW_NUMBERS
