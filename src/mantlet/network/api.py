@@ -1,0 +1,131 @@
+"""The ways in: whatever the user has -> a Network or a PyTorch module."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mantlet.data.dataset import Dataset, Domain
+from mantlet.errors import CheckError, InputError
+from mantlet.network import ops
+from mantlet.network.graph import INPUT, Builder, Network
+from mantlet.network.importing import Imported, import_source
+from mantlet.network.inputs import Numbers, Preprocessing, find_layout
+from mantlet.network.readers.formats import format_of
+from mantlet.network.readers.source import Source, blaming, printable
+from mantlet.network.readers.value import Tracer
+from mantlet.network.simplify import simplify
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from mantlet.network.torch_module import NetworkModule
+
+
+def to_module(network: Network, trainable: bool = False) -> NetworkModule:
+    from mantlet.network.torch_module import NetworkModule
+
+    return NetworkModule(network, trainable)
+
+
+def load(
+    path: str | Path, scale: Numbers = None, mean: Numbers = None, std: Numbers = None
+) -> nn.Module:
+    """A model file as a frozen module: pixels in [0, 1], channels first, in; raw scores out.
+
+    The model itself is fed (pixel * scale - mean) / std.
+    """
+    return to_module(read_network(Path(path), scale=scale, mean=mean, std=std))
+
+
+def import_file(
+    path: str | Path,
+    dataset: Dataset | None = None,
+    *,
+    scale: Numbers = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+) -> Imported:
+    """As `read_network`, and keeps the means to run the untouched file."""
+    path, preprocessing = Path(path), Preprocessing.of(scale, mean, std)
+    try:
+        imported = import_source(_open(path), dataset and dataset.domain, preprocessing)
+    except (InputError, CheckError) as error:
+        raise type(error)(f"{printable(path, 1000)}: {error}") from error
+    return replace(imported, network=_with_classes(imported.network, dataset))
+
+
+def _open(path: Path) -> Source:
+    try:
+        kind = format_of(path)
+    except OSError as error:
+        raise InputError(f"it cannot be opened: {error.strerror}") from error
+    with blaming("it is damaged"):
+        from mantlet.network.readers.onnx_file import read_proto
+        from mantlet.network.readers.onnx_source import OnnxSource
+
+        return OnnxSource(read_proto(path))
+
+
+def read_network(
+    model: Any,
+    dataset: Dataset | None = None,
+    *,
+    scale: Numbers = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+) -> Network:
+    """`model` is a path, a Network or an nn.Module. With a dataset, the input takes its shape."""
+    if isinstance(model, str | os.PathLike):
+        return import_file(Path(model), dataset, scale=scale, mean=mean, std=std).network
+    preprocessing, domain = Preprocessing.of(scale, mean, std), dataset and dataset.domain
+    if not isinstance(model, Network):
+        model = model.to_network()
+    return _with_classes(_refitted(model, domain, preprocessing), dataset)
+
+
+def as_module(
+    model: Any,
+    dataset: Dataset | None = None,
+    *,
+    scale: Numbers = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+) -> nn.Module:
+    """A frozen module of the caller's own, from the dataset's samples to raw scores."""
+    return to_module(read_network(model, dataset, scale=scale, mean=mean, std=std))
+
+
+def interval_bounds(
+    model: Network | NetworkModule, low: Tensor, high: Tensor
+) -> dict[str, ops.Box]:
+    """Bounds on every node's output for batches of inputs in [low, high], in `low`'s precision.
+
+    They hold in exact arithmetic: no margin is added for rounding.
+    """
+    module = to_module(model).to(low.dtype) if isinstance(model, Network) else model
+    return module.bounds(low, high)
+
+
+def _refitted(network: Network, domain: Domain | None, preprocessing: Preprocessing) -> Network:
+    """With preprocessing and the data's shape in front."""
+    layout = find_layout(network.input_shape, False, domain) if domain else None
+    shape = layout.ours if layout else network.input_shape
+    if shape == network.input_shape and preprocessing.changes_nothing:
+        return network
+    tracer = Tracer(shape)
+    tracer.stem = "preprocess"
+    x = tracer.input().map(preprocessing.affine(shape))
+    names = {INPUT: (layout.feed(x) if layout else x).laid_out(network.input_shape)}
+    for node in network.nodes:
+        names[node.name] = tracer.add(node.op, *map(names.__getitem__, node.inputs), name=node.name)
+    return simplify(tracer.network(network.class_names, network.provenance))
+
+
+def _with_classes(network: Network, dataset: Dataset | None) -> Network:
+    names = dataset and dataset.class_names
+    if names and not network.class_names and len(names) == network.classes:
+        return replace(network, class_names=names)
+    return network

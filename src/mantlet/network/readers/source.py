@@ -1,0 +1,67 @@
+"""What import needs from a model file, whatever its format."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from mantlet.errors import InputError
+from mantlet.network.readers.value import Value
+
+Runtime = Callable[[NDArray], list[NDArray]]
+"""Samples as the file takes them -> its output, then each tensor asked for; a row a sample."""
+
+
+@dataclass(frozen=True)
+class Label:
+    """The index of the highest score, or what a table makes of it."""
+
+    scores: Value
+    classes: tuple[Any, ...] | None = None
+
+
+class Source:
+    runtime_name: str
+    shape: tuple[int | None, ...]
+    """Of one sample, as the file has it. None stands for any size."""
+    channels_last = False
+    """What the graph suggests, for when the shape alone does not tell."""
+    half_precision = False
+    class_names: tuple[str, ...] | None = None
+    provenance: Mapping[str, object] = {}
+
+    def trace(self, x: Value) -> tuple[Value | Label, Mapping[Any, Any]]:
+        """The output, and every tensor under the key that `runtime` knows it by."""
+        raise NotImplementedError
+
+    def runtime(self, *inner: Any) -> Runtime:
+        """The format's own runtime, on the model as it came."""
+        raise NotImplementedError
+
+
+def printable(text: object, most: int = 200) -> str:
+    """Names come from strangers' files and end up in terminals."""
+    shown = "".join(c if c.isprintable() else "?" for c in " ".join(str(text)[:4000].split()))
+    return shown if len(shown) <= most else shown[: most - 3] + "..."
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Parsers and runtimes raise anything at all on a damaged model; all of it is bad input."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else printable(error, 400)
+        raise InputError(f"{culprit}: {cause or type(error).__name__}") from error
+
+
+def refuse_unsupported(nodes: list[tuple[str, str]]) -> None:
+    """`nodes` holds the operator and the name of each node that cannot be read."""
+    names: dict[str, list[str]] = {}
+    for kind, name in nodes:
+        names.setdefault(printable(kind), []).append(f"'{printable(name)}'")
+    if names:
+        listed = "; ".join(f"{kind} at {', '.join(found)}" for kind, found in names.items())
+        raise InputError(f"unsupported operators: {listed}")

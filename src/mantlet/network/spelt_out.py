@@ -1,0 +1,92 @@
+"""Rules that recognise one operator in the several nodes that exporters spell it with."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mantlet.network import ops
+from mantlet.network.graph import Node
+
+if TYPE_CHECKING:
+    from mantlet.network.simplify import Graph
+
+_LONGEST_SPELLING = 9
+_X = np.concatenate([np.linspace(-8, 8, 65), [-1e6, -1e3, -30, 30, 1e3, 1e6]])
+_erf = np.vectorize(math.erf)
+
+
+def _sigmoid(x: NDArray) -> NDArray:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+_CURVES = [
+    (ops.Silu(), _X * _sigmoid(_X)),
+    (ops.Gelu(), _X * (1 + _erf(_X / math.sqrt(2))) / 2),
+    (ops.Gelu(True), _X * _sigmoid(2 * math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3))),
+    (ops.HardSwish(), _X * np.clip(_X / 6 + 0.5, 0, 1)),
+]
+
+
+def spelt_out_activation(graph: Graph, node: Node) -> Node | None:
+    """Spellings vary too much to list, so a candidate is known by the curve that it draws."""
+    product = node if isinstance(node.op, ops.Mul) else graph.parent(node, ops.Mul)
+    if not product or not isinstance(node.op, ops.Mul | ops.Affine):
+        return None
+    factors = [graph.nodes.get(name) for name in product.inputs]
+    behind = [f.inputs[0] for f in factors if f and isinstance(f.op, ops.Affine)]
+    for source in (*product.inputs, *behind):
+        drawn = _curve(graph, node, source, _LONGEST_SPELLING)
+        for op, curve in _CURVES if drawn is not None else ():
+            if np.allclose(drawn, curve, rtol=1e-6, atol=1e-6):  # type: ignore[arg-type]
+                return replace(node, op=op, inputs=(source,))
+    return None
+
+
+def _curve(graph: Graph, node: Node, source: str, depth: int) -> NDArray | None:
+    """The node's output where `source` is `_X`, if it is a plain function of that alone."""
+    x = []
+    for name in node.inputs:
+        inner = graph.nodes.get(name) if depth else None
+        drawn = _X if name == source else inner and _curve(graph, inner, source, depth - 1)
+        if drawn is None:
+            return None
+        x.append(drawn)
+    match node.op:
+        case ops.Affine(scale, shift) if scale.ndim == shift.ndim == 0:
+            return x[0] * scale + shift
+        case ops.Add():
+            return x[0] + x[1]
+        case ops.Mul():
+            return x[0] * x[1]
+        case ops.Power(3):
+            return x[0] ** 3
+        case ops.Clip(low, high):
+            return x[0].clip(low, high)
+        case ops.Sigmoid():
+            return _sigmoid(x[0])
+        case ops.Tanh():
+            return np.tanh(x[0])
+        case ops.Erf():
+            return _erf(x[0])
+    return None
+
+
+def spelt_out_rounding(graph: Graph, node: Node) -> Node | None:
+    """Divide, round, clip and multiply, which is how `Quantize` is written to a file."""
+    clip = graph.parent(node, ops.Clip)
+    rounding = graph.parent(clip, ops.Quantize)
+    divide = graph.parent(rounding, ops.Affine)
+    if not divide or not isinstance(node.op, ops.Affine) or rounding.op.scale != 1:
+        return None
+    scale, low, high = node.op.scale, clip.op.low, clip.op.high
+    if scale.ndim or divide.op.scale.ndim or node.op.shift.any() or divide.op.shift.any():
+        return None
+    if scale <= 0 or abs(scale * divide.op.scale - 1) > 1e-7 or low % 1 or high % 1:
+        return None
+    low, high = max(int(low), rounding.op.low), min(int(high), rounding.op.high)
+    return replace(node, op=ops.Quantize(float(scale), low, high), inputs=divide.inputs)

@@ -1,0 +1,96 @@
+"""Runs a Network in PyTorch: scores, activations, gradients and interval bounds."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mantlet.network.graph import INPUT, Network
+from mantlet.network.ops import Box, Op
+from mantlet.network.runner import as_batch
+
+
+class Layer(nn.Module):
+    """One operator, with its arrays as tensors under the same names."""
+
+    def __init__(self, op: Op, trainable: bool) -> None:
+        super().__init__()
+        self.op = op
+        for name, array in op.arrays().items():
+            tensor = torch.from_numpy(np.array(array, np.float32, order="C"))
+            if op.learned:
+                self.register_parameter(name, nn.Parameter(tensor, requires_grad=trainable))
+            else:
+                self.register_buffer(name, tensor)
+
+    def forward(self, *x: Tensor) -> Tensor:
+        return self.op.run(self, *x)
+
+    def bound(self, *x: Box) -> Box:
+        return self.op.bound(self, *x)
+
+    def current_op(self) -> Op:
+        arrays = {
+            name: np.array(getattr(self, name).detach().float().cpu().numpy(), order="C")
+            for name in self.op.arrays()
+        }
+        return replace(self.op, **arrays)  # type: ignore[type-var]
+
+    def extra_repr(self) -> str:
+        return self.op.describe()
+
+
+class NetworkModule(nn.Module):
+    """`layers[i]` runs `network.nodes[i]`. `network` keeps the weights that it was made with."""
+
+    def __init__(self, network: Network, trainable: bool = False) -> None:
+        super().__init__()
+        self.network = network
+        self.layers: Any = nn.ModuleList(Layer(node.op, trainable) for node in network.nodes)
+        last_reader = {name: node for node in network.nodes for name in node.inputs}
+        self._spent = [
+            {name for name in node.inputs if last_reader[name] is node} for node in network.nodes
+        ]
+        self.train(trainable)
+
+    def forward(self, x: Tensor) -> Tensor:
+        last = self.network.nodes[-1].name
+        return self._walk(Layer.forward, self._batch(x), (last,))[last]
+
+    def activations(self, x: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+        """The named values (by default, all). Runs no further than it must."""
+        return self._walk(Layer.forward, self._batch(x), self._names(names))
+
+    def bounds(
+        self, low: Tensor, high: Tensor, names: Iterable[str] | None = None
+    ) -> dict[str, Box]:
+        """Interval bounds of the named values (by default, all) for inputs in [low, high]."""
+        return self._walk(Layer.bound, (self._batch(low), self._batch(high)), self._names(names))
+
+    def to_network(self) -> Network:
+        """With the current weights."""
+        pairs = zip(self.network.nodes, self.layers, strict=True)
+        nodes = tuple(replace(node, op=layer.current_op()) for node, layer in pairs)
+        return replace(self.network, nodes=nodes)
+
+    def _names(self, names: Iterable[str] | None) -> Collection[str]:
+        return self.network.shapes if names is None else dict.fromkeys(names)
+
+    def _batch(self, x: Tensor) -> Tensor:
+        shape = self.network.input_shape
+        return x if x.shape[1:] == shape else as_batch(x, shape)
+
+    def _walk(self, apply: Callable[..., Any], x: Any, names: Collection[str]) -> dict[str, Any]:
+        values, missing = {INPUT: x}, len(names) - (INPUT in names)
+        for node, layer, spent in zip(self.network.nodes, self.layers, self._spent, strict=True):
+            if not missing:
+                break
+            values[node.name] = apply(layer, *[values[name] for name in node.inputs])
+            missing -= node.name in names
+            for name in spent:
+                if name not in names:
+                    del values[name]
+        return {name: values[name] for name in names}
