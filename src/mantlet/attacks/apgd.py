@@ -4,19 +4,20 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from mantlet.attacks.loop import (
     Found,
     Model,
     Seed,
+    Stop,
     Walker,
     copy_rows,
     misclassified,
     search,
     untouched,
 )
-from mantlet.attacks.losses import Loss, cross_entropy, rival_scores, targeted_dlr
+from mantlet.attacks.losses import Loss, cross_entropy, labels_of, rival_scores, targeted_dlr
 from mantlet.attacks.threat import Region, Threat, per_row
 
 _NEW_STEP_WEIGHT = 0.75
@@ -79,11 +80,13 @@ def apgd(
     *,
     steps: int = 100,
     loss: Loss = cross_entropy,
+    stop: Stop = misclassified,
     seed: Seed = 0,
 ) -> Tensor:
     """Each sample's first misclassified point, else its highest loss. Try `loss=dlr` too."""
     with untouched(model, seed, x.device) as generator:
-        return _from_random(model, threat.around(x), y, loss, steps, generator).points
+        region = threat.around(x)
+        return search(model, Apgd(region, region.random(generator), steps), y, loss, stop).points
 
 
 def apgd_targeted(
@@ -95,17 +98,16 @@ def apgd_targeted(
     steps: int = 100,
     targets: int = 9,
     loss: Loss = targeted_dlr,
+    stop: Stop = misclassified,
     seed: Seed = 0,
 ) -> Tensor:
     """APGD towards each of the likeliest wrong classes in turn."""
     with untouched(model, seed, x.device) as generator:
-        return each_target(
-            model,
-            threat.around(x),
-            y,
-            targets,
-            lambda region, goal: _from_random(model, region, goal, loss, steps, generator),
-        )
+
+        def towards(region: Region, goal: Tensor) -> Found:
+            return search(model, Apgd(region, region.random(generator), steps), goal, loss, stop)
+
+        return each_target(model, threat.around(x), y, targets, towards)
 
 
 def each_target(
@@ -114,19 +116,14 @@ def each_target(
     """Runs a targeted attack on the unbroken samples, for one wrong class after another."""
     with torch.no_grad():
         scores = model(region.centre)
-    ranked = rival_scores(scores, y).topk(min(targets, scores.shape[1] - 1)).indices
+    labels, extra = labels_of(y), y.view(len(y), -1)[:, 1:]
+    ranked = rival_scores(scores, labels).topk(min(targets, scores.shape[1] - 1)).indices
     points = region.centre.clone()
     best = points.new_full((len(y),), -torch.inf)
-    rows = (scores.argmax(1) == y).nonzero()[:, 0]
+    rows = (scores.argmax(1) == labels).nonzero()[:, 0]
     for target in ranked.T:
-        found = attack(region[rows], torch.stack([y[rows], target[rows]], dim=1))
+        found = attack(region[rows], torch.column_stack([labels, target, extra])[rows])
         better = found.stopped | (found.losses > best[rows])
         points[rows[better]], best[rows[better]] = found.points[better], found.losses[better]
         rows = rows[~found.stopped]
     return points
-
-
-def _from_random(
-    model: Model, region: Region, goal: Tensor, loss: Loss, steps: int, generator: Generator
-) -> Found:
-    return search(model, Apgd(region, region.random(generator), steps), goal, loss, misclassified)

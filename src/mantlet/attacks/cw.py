@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mantlet.attacks.closest import Closest, beyond
-from mantlet.attacks.loop import Model, Seed, probe, search, untouched
+from mantlet.attacks.loop import Model, Seed, Stop, misclassified, probe, search, untouched
 from mantlet.attacks.losses import margin
 from mantlet.attacks.pgd import pgd
 from mantlet.attacks.threat import Region, Threat, per_row, row_norms
@@ -38,15 +38,22 @@ class CarliniWagner(Closest):
 
 
 def cw(
-    model: Model, x: Tensor, y: Tensor, threat: Threat, *, steps: int = 100, seed: Seed = 0
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    *,
+    steps: int = 100,
+    stop: Stop = misclassified,
+    seed: Seed = 0,
 ) -> Tensor:
     """Under L2, the closest misclassified point that it finds, cut back to eps if need be.
 
     It takes `steps` for each of five weights on the margin. Under Linf it is PGD on the margin,
-    which is what the literature reports as CW.
+    which is what the literature reports as CW; only that form heeds `stop`.
     """
     if threat.norm == "linf":
-        return pgd(model, x, y, threat, steps=steps, loss=margin, seed=seed)
+        return pgd(model, x, y, threat, steps=steps, loss=margin, stop=stop, seed=seed)
     with untouched(model, seed, x.device):
         region = beyond(threat, x)
         _, margins, gradient = probe(model, x, y, margin)

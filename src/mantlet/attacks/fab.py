@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mantlet.attacks.apgd import each_target
 from mantlet.attacks.closest import Closest, beyond
-from mantlet.attacks.loop import Found, Model, Seed, misclassified, search, untouched
+from mantlet.attacks.loop import Found, Model, Seed, Stop, misclassified, search, untouched
 from mantlet.attacks.losses import targeted_margin
 from mantlet.attacks.threat import Region, Threat, per_row
 
@@ -59,6 +59,7 @@ def fab(
     *,
     steps: int = 100,
     targets: int = 9,
+    stop: Stop = misclassified,
     seed: Seed = 0,
 ) -> Tensor:
     """Targeted FAB. A sample stops once it is misclassified within eps."""
@@ -67,7 +68,7 @@ def fab(
         walker = Fab(region, region.centre, steps)
 
         def within_eps(points: Tensor, scores: Tensor, goal: Tensor) -> Tensor:
-            return misclassified(points, scores, goal) & (walker.region.distance(points) <= 1)
+            return (walker.region.distance(points) <= 1) & stop(points, scores, goal)
 
         return search(model, walker, goal, targeted_margin, within_eps)
 

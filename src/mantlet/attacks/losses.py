@@ -1,6 +1,7 @@
 """What attacks maximise: one value a row, from the scores and that row's goal.
 
 A goal is a label, or a row that starts with the label: targeted losses take (label, target).
+Any further columns are the caller's, and reach its own loss or stopping rule.
 """
 
 from collections.abc import Callable

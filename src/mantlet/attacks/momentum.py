@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mantlet.attacks.loop import Model, Seed, Walker, misclassified, search, untouched
+from mantlet.attacks.loop import Model, Seed, Stop, Walker, misclassified, search, untouched
 from mantlet.attacks.losses import Loss, margin
 from mantlet.attacks.threat import Region, Threat
 
@@ -14,7 +14,7 @@ class Momentum(Walker):
     """The step falls from `size` times eps to nothing, so that a short run still settles."""
 
     def __init__(
-        self, region: Region, start: Tensor, steps: int, size: float = 2.0, memory: float = 0.5
+        self, region: Region, start: Tensor, steps: int, size: float, memory: float
     ) -> None:
         super().__init__(region, start, steps)
         self.size, self.memory = size, memory
@@ -35,6 +35,7 @@ def transfer(
     source: Model,
     steps: int = 50,
     loss: Loss = margin,
+    stop: Stop = misclassified,
     seed: Seed = 0,
 ) -> Tensor:
     """Follows the gradients of `source`. `model` only scores the points."""
@@ -48,4 +49,4 @@ def transfer(
     with untouched(model, seed, x.device) as generator, untouched(source, generator, x.device):
         region = threat.around(x)
         walker = Momentum(region, region.random(generator), steps, size=0.5, memory=0.9)
-        return search(borrowed, walker, y, loss, misclassified).points
+        return search(borrowed, walker, y, loss, stop).points

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mantlet.attacks.loop import Model, Seed, Walker, misclassified, probe, search, untouched
+from mantlet.attacks.loop import Model, Seed, Stop, Walker, misclassified, probe, search, untouched
 from mantlet.attacks.losses import Loss, cross_entropy
 from mantlet.attacks.threat import Region, Threat
 
@@ -39,6 +39,7 @@ def pgd(
     steps: int = 40,
     step_size: float | None = None,
     loss: Loss = cross_entropy,
+    stop: Stop = misclassified,
     seed: Seed = 0,
 ) -> Tensor:
     """From a random start: each sample's first misclassified point, else its highest loss.
@@ -48,7 +49,7 @@ def pgd(
     with untouched(model, seed, x.device) as generator:
         region = threat.around(x)
         walker = Pgd(region, region.random(generator), steps, step_size)
-        return search(model, walker, y, loss, misclassified).points
+        return search(model, walker, y, loss, stop).points
 
 
 def perturb(

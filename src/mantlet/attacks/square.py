@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from mantlet.attacks.loop import Model, Seed, Walker, misclassified, search, untouched
+from mantlet.attacks.loop import Model, Seed, Stop, Walker, misclassified, search, untouched
 from mantlet.attacks.losses import Loss, margin
 from mantlet.attacks.threat import Ball, Region, Threat, unit_rows
 
@@ -104,9 +104,10 @@ def square(
     *,
     queries: int = 5000,
     loss: Loss = margin,
+    stop: Stop = misclassified,
     seed: Seed = 0,
 ) -> Tensor:
     """Each sample's first misclassified point, else its highest loss."""
     with untouched(model, seed, x.device) as generator:
         walker = Square(threat.around(x), queries, generator)
-        return search(model, walker, y, loss, misclassified).points
+        return search(model, walker, y, loss, stop).points

@@ -1,8 +1,9 @@
 """What the attacker may do. A norm supplies an attack's start, step and projection."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
@@ -101,6 +102,14 @@ class Threat:
             raise InputError(f"the norm must be linf or l2, not {self.norm!r}")
         if not 0 <= self.eps < float("inf"):
             raise InputError(f"eps must be zero or more, and finite, not {self.eps}")
+
+    def anywhere(self, x: Tensor) -> Region:
+        """The region for an eps that reaches every input of the domain."""
+        domain = self.domain or Domain.pixels(tuple(x.shape[1:]))
+        moves = domain.eps_unit > 0
+        spans = (domain.high - domain.low)[moves] / domain.eps_unit[moves]
+        widest = spans.max() if self.norm == "linf" else np.linalg.norm(spans)
+        return replace(self, eps=float(widest)).around(x)
 
     def around(self, x: Tensor) -> Region:
         x = x.detach().contiguous()
