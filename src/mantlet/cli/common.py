@@ -9,11 +9,24 @@ from cyclopts import Group, Parameter, Token, validators
 from mantlet.output import check_file, write_json
 
 
-def _numbers(_: Any, tokens: Sequence[Token]) -> tuple[float, ...]:
-    try:
-        return tuple(float(part) for part in tokens[0].value.split(","))
-    except ValueError:
-        raise ValueError("Give one number, or one a channel with commas between.") from None
+def number_list(kind: type[int] | type[float]) -> Parameter:
+    """An option that takes numbers with commas between them."""
+
+    def convert(_: Any, tokens: Sequence[Token]) -> tuple[float, ...]:
+        try:
+            return tuple(kind(part) for part in tokens[0].value.split(","))
+        except ValueError:
+            what = "whole numbers" if kind is int else "numbers"
+            raise ValueError(f"{tokens[0].value!r} is not {what} with commas between.") from None
+
+    return Parameter(
+        converter=convert,
+        n_tokens=1,
+        accepts_keys=False,
+        allow_leading_hyphen=True,
+        allow_repeating=False,
+        metavar="N[,N...]",
+    )
 
 
 def _writable(_: Any, path: Path | None) -> None:
@@ -25,11 +38,7 @@ _PREPROCESSING = Group(
     "Preprocessing", help="A foreign model gets (pixel * scale - mean) / std, for pixels in [0, 1]."
 )
 _PER_CHANNEL = Parameter(
-    converter=_numbers,
-    n_tokens=1,
-    accepts_keys=False,
-    allow_leading_hyphen=True,
-    metavar="X[,X...]",
+    help="One value, or one a channel.",
     show_default=lambda numbers: ",".join(f"{number:g}" for number in numbers),
     group=_PREPROCESSING,
 )
@@ -55,10 +64,15 @@ Limit = Annotated[
     Parameter(help="Use only the first N test samples.", validator=validators.Number(gte=1)),
 ]
 Scale = Annotated[float, Parameter(help="255 for a model that takes bytes.", group=_PREPROCESSING)]
-Mean = Annotated[tuple[float, ...], _PER_CHANNEL, Parameter(help="One value, or one a channel.")]
-Std = Annotated[tuple[float, ...], _PER_CHANNEL, Parameter(help="One value, or one a channel.")]
+Mean = Annotated[tuple[float, ...], number_list(float), _PER_CHANNEL]
+Std = Annotated[tuple[float, ...], number_list(float), _PER_CHANNEL]
 Seed = Annotated[
     int, Parameter(help="Seeds every random choice.", validator=validators.Number(gte=0, lt=2**32))
+]
+Epochs = Annotated[float | None, Parameter(help="Train for this many passes over the data.")]
+Minutes = Annotated[float | None, Parameter(help="Fit the whole training schedule into this time.")]
+FalseAlarms = Annotated[
+    float, Parameter(help="The share of clean inputs that the detector may flag.")
 ]
 Json = Annotated[
     Path | None, Parameter(help="Also write the result to this JSON file.", validator=_writable)

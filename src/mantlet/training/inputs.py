@@ -1,0 +1,31 @@
+"""Arguments that `train`, `guard` and `harden` read in the same way."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from mantlet.data import Dataset, Domain, parse_eps
+from mantlet.errors import InputError
+from mantlet.network import Network, read_network
+
+Numbers = float | Sequence[float]
+Entry = TypeVar("Entry")
+
+
+def positive_eps(eps: float | str, domain: Domain) -> float:
+    value = parse_eps(eps, domain)
+    if not value:
+        raise InputError("--eps must be above zero: at zero there is no attack to defend against")
+    return value
+
+
+def read_model(
+    model: Any, dataset: Dataset, *, scale: float, mean: Numbers, std: Numbers
+) -> tuple[Network, Dataset]:
+    network = read_network(model, dataset, scale=scale, mean=mean, std=std)
+    return network, dataset.numbered_as(network.class_names)
+
+
+def chosen(option: str, name: str, entries: Mapping[str, Entry]) -> Entry:
+    if name not in entries:
+        raise InputError(f"{option} must be one of {', '.join(entries)}, and is {name!r}")
+    return entries[name]

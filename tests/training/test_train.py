@@ -1,0 +1,152 @@
+import logging
+import time
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+import mantlet
+from mantlet.data import demo_digits, load_data
+from mantlet.errors import CheckError, InputError
+from mantlet.network import Runner, to_onnx
+from mantlet.training.defences import DEFENCES, Defence
+from mantlet.training.holdout import hold_out
+from tests.training.helper import accuracy_under_foolbox, robust_and_fragile
+
+
+@pytest.fixture(scope="module")
+def features():
+    return robust_and_fragile()
+
+
+@pytest.fixture(scope="module")
+def plain(features):
+    return mantlet.train(features, defence="none", epochs=4)
+
+
+def test_adversarial_training_trades_fragile_features_for_robust_ones(features, plain):
+    clean, robust = accuracy_under_foolbox(plain.network, features, 0.1)
+    assert clean > 0.98
+    assert robust < 0.1
+    hardened = mantlet.train(features, 0.1, epochs=4)
+    assert accuracy_under_foolbox(hardened.network, features, 0.1)[1] > 0.85
+
+
+def test_fine_tuning_makes_a_given_model_robust(features, plain):
+    tuned = mantlet.train(features, 0.1, from_model=plain.network, epochs=10)
+    assert tuned.checkpoints[0].epochs == 0
+    assert accuracy_under_foolbox(tuned.network, features, 0.1)[1] > 0.8
+    assert tuned.network.provenance["from"]["defence"] == "none"
+
+
+def test_a_convolutional_module_is_trained_as_a_copy(tmp_path):
+    torch.manual_seed(0)
+    nn = torch.nn
+    module = nn.Sequential(nn.Conv2d(1, 4, 5, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 10))
+    before = module[0].weight.clone()
+    digits = demo_digits()
+    mantlet.train(digits, 0.05, tmp_path / "m.onnx", from_model=module, epochs=2)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    (logits,) = session.run(["logits"], {"input": digits.test.x})
+    assert (logits.argmax(1) == digits.test.y).mean() > 0.7
+    assert "Conv" in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
+    assert torch.equal(module[0].weight, before)
+
+
+def test_widths_and_activation_give_exactly_that_network():
+    digits = demo_digits()
+    result = mantlet.train(digits, defence="none", widths=[128], activation="sigmoid", epochs=5)
+    kinds = [node.op_type for node in to_onnx(result.network).graph.node]
+    assert [kind for kind in kinds if kind not in ("Reshape", "Flatten", "Identity")] == [
+        *("Gemm", "Sigmoid", "Gemm")
+    ]
+    assert result.network.parameters == 784 * 128 + 128 + 128 * 10 + 10
+    assert (Runner(result.network)(digits.test.x).argmax(1) == digits.test.y).mean() > 0.88
+
+
+def test_a_seed_fixes_the_weights_and_leaves_the_callers_randomness_alone(features):
+    state = torch.get_rng_state()
+    first, again, other = (
+        to_onnx(mantlet.train(features, 0.1, epochs=1, seed=seed).network).graph
+        for seed in (3, 3, 4)
+    )
+    assert first == again != other
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_neither_test_data_nor_held_out_data_is_learnt_from(features):
+    def refuse():
+        raise AssertionError("test data was read")
+
+    train = features.train
+    x = train.x.copy()
+    fitting, held_out = hold_out(replace(train, rows=None))
+    assert len(held_out) + len(fitting) == len(train)
+    assert not set(held_out.rows) & set(fitting.rows)
+    x[held_out.rows] *= -1
+    altered = replace(features, read_train=lambda: replace(train, x=x), read_test=refuse)
+    runs = [mantlet.train(data, 0.1, epochs=1) for data in (features, altered)]
+    first, second = (to_onnx(run.checkpoints[-1].network).graph for run in runs)
+    assert first == second
+
+
+def test_the_most_robust_checkpoint_is_kept(features, caplog, monkeypatch):
+    start = mantlet.train(features, 0.1, epochs=4).network
+    monkeypatch.setitem(DEFENCES, "careless", Defence(DEFENCES["none"].loss))
+    with caplog.at_level(logging.WARNING):
+        result = mantlet.train(features, 0.1, from_model=start, defence="careless", epochs=6)
+    last = result.checkpoints[-1]
+    assert last.clean_accuracy > result.validation.clean_accuracy
+    assert last.robust_accuracy < result.validation.robust_accuracy
+    np.testing.assert_allclose(
+        Runner(result.network)(features.test.x), Runner(start)(features.test.x), atol=1e-4
+    )
+    assert "did not improve" in caplog.text
+
+
+def test_minutes_fits_the_whole_schedule_into_the_time(features, monkeypatch):
+    clock = iter(range(10**6))
+    monkeypatch.setattr(time, "monotonic", lambda: next(clock) / 10)
+    result = mantlet.train(features, 0.1, minutes=0.5)
+    assert 30 <= result.seconds < 32
+    assert len(result.checkpoints) == 4
+
+
+def test_divergence_stops_with_a_message_and_writes_nothing(features, tmp_path, monkeypatch):
+    runaway = Defence(lambda model, batch: -model(batch.x).exp().exp().sum())
+    monkeypatch.setitem(DEFENCES, "runaway", runaway)
+    with pytest.raises(CheckError, match="diverged at step"):
+        mantlet.train(features, 0.1, tmp_path / "m.onnx", defence="runaway")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_learnt_nothing_is_called_out(caplog):
+    data = load_data((np.tile(np.eye(2, dtype="f4") / 10, (90, 1)), [0, 1, 0] * 60), bounds=(0, 1))
+    mantlet.train(data, 0.5, epochs=10)
+    assert "commonest class" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"eps": None}, "needs --eps"),
+        ({"eps": 0}, "above zero"),
+        ({"eps": 5}, "any input"),
+        ({"defence": "magic"}, "adv, none"),
+        ({"arch": "vgg"}, "--arch must be one of mlp"),
+        ({"activation": "step"}, "relu, sigmoid, tanh"),
+        ({"widths": [8, 0]}, "--widths"),
+        ({"widths": [10**5, 10**5]}, "the limit"),
+        ({"epochs": 1, "minutes": 1}, "not both"),
+        ({"epochs": 0}, "--epochs"),
+        ({"minutes": float("nan")}, "--minutes"),
+        ({"scale": 255}, "none was given"),
+        ({"from_model": "m.onnx", "widths": [4]}, "--from keeps"),
+    ],
+)
+def test_senseless_options_are_named(features, options, cause):
+    with pytest.raises(InputError, match=cause):
+        mantlet.train(features, **{"eps": 0.1, **options})
