@@ -1,0 +1,145 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+import mantlet
+from mantlet.cli.common import (
+    Bounds,
+    Data,
+    Eps,
+    Json,
+    Limit,
+    Mean,
+    Scale,
+    Seed,
+    Std,
+    save_json,
+    say,
+    table,
+)
+
+if TYPE_CHECKING:
+    from mantlet.evaluation import Evaluation
+
+AttackName = Literal[
+    "fgsm", "pgd", "cw", "apgd-ce", "apgd-dlr", "apgd-t", "fab", "square", "transfer"
+]
+_SHARE = Parameter(validator=validators.Number(gte=0, lte=1))
+_MOST_CLASSES_SHOWN = 20
+
+
+def evaluate(
+    model: Path,
+    /,
+    *,
+    data: Data,
+    eps: Eps,
+    norm: Literal["linf", "l2"] = "linf",
+    effort: Literal["quick", "default", "thorough"] = "default",
+    attack: Annotated[tuple[AttackName, ...], Parameter(negative=(), show_default=False)] = (),
+    source: Path | None = None,
+    curve: Annotated[bool, Parameter(negative=())] = False,
+    require_robust: Annotated[float | None, _SHARE] = None,
+    save_adversarial: Path | None = None,
+    bounds: Bounds = None,
+    limit: Limit = None,
+    scale: Scale = 1.0,
+    mean: Mean = (0.0,),
+    std: Std = (1.0,),
+    seed: Seed = 0,
+    json: Json = None,
+) -> int:
+    """Measure accuracy under attack, and certify the samples that no attack can break.
+
+    Args:
+        model: A model file, or a folder that compile wrote.
+        norm: How the size of a change is measured.
+        effort: How long to search for adversarial examples and certificates.
+        attack: Run this attack in place of the cascade. May be repeated.
+        source: Another model, whose gradients add a transfer attack. It gets the same
+            preprocessing.
+        curve: Also evaluate from 0 to twice eps.
+        require_robust: Exit with status 1 if the robust accuracy is below this fraction.
+        save_adversarial: An .npz file for an example of every sample that is not robust.
+    """
+    preprocessing = {"scale": scale, "mean": mean, "std": std}
+    result = mantlet.evaluate(
+        model,
+        data,
+        eps,
+        norm=norm,
+        effort=effort,
+        attack=attack,
+        source=source and mantlet.load(source, **preprocessing),
+        curve=curve,
+        save_adversarial=save_adversarial,
+        limit=limit,
+        bounds=bounds,
+        seed=seed,
+        **preprocessing,
+    )
+    save_json(json, result)
+    show(result)
+    if require_robust is None or result.robust_accuracy >= require_robust:
+        return 0
+    say(f"FAILED: robust accuracy {result.robust_accuracy:.2%} is below {require_robust:.2%}")
+    return 1
+
+
+def show(result: "Evaluation") -> None:
+    low, high = result.robust_interval
+    models = " and ".join(result.judged_by) + " model" + "s" * (len(result.judged_by) > 1)
+    threat = f"{result.norm} eps {result.eps:.4g}"
+    say(f"{result.samples:,} test samples, {threat}, judged by the {models}")
+    proved = result.certified_accuracy is not None
+    table(
+        [
+            ("Clean", _percent(result.clean_accuracy), ""),
+            ("Robust", _percent(result.robust_accuracy), f"95% interval {low:.2%} to {high:.2%}"),
+            (
+                "Certified",
+                _percent(result.certified_accuracy),
+                f"for the {result.certified_model} model" if proved else "an operator has no bound",
+            ),
+        ]
+    )
+    if result.effort is None:
+        say("Only the chosen attacks ran; the default cascade may break more.")
+    _section(
+        ("Attack", "Broke", "Accuracy after"),
+        [(a.name, a.broken, _percent(a.accuracy)) for a in result.attacks],
+    )
+    classes = list(result.classes)
+    if len(classes) > _MOST_CLASSES_SHOWN:
+        classes = sorted(classes, key=lambda c: c.robust_accuracy)[:_MOST_CLASSES_SHOWN]
+    _section(
+        (
+            "Class" if len(classes) == len(result.classes) else "Weakest",
+            "Samples",
+            "Clean",
+            "Robust",
+        ),
+        [
+            (c.name, c.samples, _percent(c.clean_accuracy), _percent(c.robust_accuracy))
+            for c in classes
+        ],
+    )
+    _section(
+        ("Eps", "Robust", "Certified"),
+        [
+            (f"{p.eps:.4g}", _percent(p.robust_accuracy), _percent(p.certified_accuracy))
+            for p in result.curve
+        ],
+    )
+    _section(("Signs of hidden gradients",), [(sign,) for sign in result.signs])
+
+
+def _section(heading: tuple[str, ...], rows: list[tuple]) -> None:
+    if rows:
+        say("")
+        table([heading, *rows])
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"

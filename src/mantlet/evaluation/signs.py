@@ -1,0 +1,36 @@
+"""Signs that a model hides its gradients (Athalye, Carlini and Wagner, 2018)."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Tally:
+    """Counts one sign, which shows when it is met on `limit` of the samples tried."""
+
+    limit: float
+    sentence: str
+    met: int = 0
+    tried: int = 0
+
+    def add(self, met: int, tried: int) -> None:
+        self.met, self.tried = self.met + met, self.tried + tried
+
+    def __bool__(self) -> bool:
+        return self.met > 0 and self.met >= self.limit * self.tried
+
+
+class Signs:
+    def __init__(self) -> None:
+        self.flat = Tally(0.05, "The loss had no gradient at {} of {} samples.")
+        self.still_flat = Tally(0.1, "No rewriting gave a gradient at {} of {} survivors.")
+        self.square_wins = Tally(0.25, "Square broke {} of {} samples that gradient attacks left.")
+        self.unbreakable = Tally(0.25, "{} of {} survivors withstood gradients at unlimited eps.")
+
+    @property
+    def gradients_fail(self) -> bool:
+        """Even on the surrogate. A flat loss alone is what the surrogate is there to mend."""
+        return any((self.still_flat, self.square_wins, self.unbreakable))
+
+    def sentences(self) -> list[str]:
+        found = [t.sentence.format(t.met, t.tried) for t in vars(self).values() if t]
+        return found + ["So Square ran on every survivor."] * self.gradients_fail

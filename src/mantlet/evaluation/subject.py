@@ -1,0 +1,149 @@
+"""The model under evaluation, in whatever form the caller has it."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from mantlet.attacks.loop import Averaged
+from mantlet.attacks.threat import Ball, Region
+from mantlet.data import Dataset
+from mantlet.errors import InputError
+from mantlet.evaluation.ledger import Judge
+from mantlet.network import Network, Runner, as_module, import_file, read_network, to_module
+from mantlet.network.torch_module import NetworkModule
+from mantlet.progress import log
+
+DRAWS_A_STEP, VOTES = 8, 15
+_VALUES_A_BATCH = 1 << 18
+
+
+@dataclass(frozen=True)
+class Subject:
+    dataset: Dataset
+    """With its classes numbered as the model's."""
+    module: nn.Module
+    """At full precision, with nothing rewritten."""
+    network: Network | None
+    """None for a module that has no graph."""
+    judges: tuple[Judge, ...]
+    classes: int
+    device: torch.device
+    is_random: bool = False
+
+    @property
+    def is_float_alone(self) -> bool:
+        return [judge.name for judge in self.judges] == ["float"]
+
+    def reachable(self, region: Region) -> Region:
+        """A box whose corners the only judge can take, so that rounding wastes no attack."""
+        if isinstance(region, Ball) or len(self.judges) > 1:
+            return region
+        clean, round_in = region.centre.cpu().numpy(), self.judges[0].representable
+        low, high = (
+            torch.from_numpy(round_in(clean, end.cpu().numpy())).to(end.device)
+            for end in (region.low, region.high)
+        )
+        return replace(region, low=low, high=high)
+
+
+def open_subject(model: Any, compiled: Any, dataset: Dataset, **preprocessing: Any) -> Subject:
+    """A module must already be in evaluation mode."""
+    if integer := _integer_model(model):
+        if compiled is not None:
+            raise InputError("the model is compiled already, so give no other compiled model")
+        if any(np.any(np.asarray(preprocessing[k]) != v) for k, v in _NO_PREPROCESSING.items()):
+            raise InputError("a compiled model holds its own scale, mean and std: leave them out")
+        subject = _of_network(read_network(integer.network, dataset), dataset, ())
+    elif isinstance(model, str | os.PathLike):
+        imported = import_file(Path(model), dataset, **preprocessing)
+        subject = _of_network(imported.network, dataset, _float_judge(imported.original))
+    elif isinstance(model, nn.Module) and not isinstance(model, NetworkModule):
+        subject = _of_module(model, dataset, preprocessing)
+    else:
+        network = read_network(model, dataset, **preprocessing)
+        subject = _of_network(network, dataset, _float_judge(Runner(network)))
+    if subject.dataset.classes > subject.classes:
+        raise InputError(
+            f"the data has {subject.dataset.classes} classes, and the model {subject.classes}"
+        )
+    if compiled is not None and not (integer := _integer_model(compiled)):
+        raise InputError(f"{compiled} is not a folder that compile wrote")
+    if not integer:
+        return subject
+    judge = Judge("integer", integer.predict, partial(round_towards, integer.coding))
+    return replace(subject, judges=(judge, *subject.judges))
+
+
+_NO_PREPROCESSING = {"scale": 1, "mean": 0, "std": 1}
+
+
+def round_towards(coding: Any, clean: NDArray, points: NDArray) -> NDArray:
+    """The furthest coded value between each clean value and its point; else the clean value."""
+    move = points - clean
+    slack = 2 * np.spacing(np.maximum(np.abs(points), np.abs(clean)))  # 8/255 is not exact
+    rounded = clean
+    for candidate in (points - np.sign(move) * coding.step, points):
+        coded = coding.decode(coding.encode(candidate)).reshape(clean.shape)
+        fits = (np.abs(coded - clean) <= np.abs(move) + slack) & ((coded - clean) * move > 0)
+        rounded = np.where(fits, coded, rounded)
+    return rounded.astype(np.float32)
+
+
+def _integer_model(model: Any) -> Any:
+    if isinstance(model, str | os.PathLike) and Path(model).is_dir():
+        from mantlet.masking import open_compiled
+
+        return open_compiled(Path(model)).model
+    return model if hasattr(model, "coding") and not isinstance(model, nn.Module) else None
+
+
+def _of_network(network: Network, dataset: Dataset, judges: tuple[Judge, ...]) -> Subject:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dataset = dataset.numbered_as(network.class_names)
+    return Subject(dataset, to_module(network).to(device), network, judges, network.classes, device)
+
+
+def _of_module(model: nn.Module, dataset: Dataset, preprocessing: dict[str, Any]) -> Subject:
+    """The module itself judges, even where its graph is what gets attacked and bounded."""
+    module = as_module(model, dataset, **preprocessing)
+    device = next((t.device for t in model.state_dict().values()), torch.device("cpu"))
+
+    @torch.no_grad()
+    def scores(x: NDArray) -> NDArray:
+        parts = torch.tensor(x).split(max(1, _VALUES_A_BATCH // x[0].size))
+        return torch.cat([module(part.to(device)).float().cpu() for part in parts]).numpy()
+
+    first, second = (scores(dataset.test.x[:16]) for _ in range(2))
+    classes = first.shape[1]
+    if not np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
+
+        def majority(x: NDArray) -> NDArray:
+            votes = sum(np.eye(classes)[_labels(scores, x)] for _ in range(VOTES))
+            return np.argmax(votes, axis=1)
+
+        judges = (Judge("float", majority),)
+        return Subject(dataset, Averaged(module, DRAWS_A_STEP), None, judges, classes, device, True)
+    judges = _float_judge(scores)
+    try:
+        return _of_network(read_network(model, dataset, **preprocessing), dataset, judges)
+    except InputError as error:
+        log.info("The module is attacked as it is, and gets no certificate: %s", error)
+        return Subject(dataset, module, None, judges, classes, device)
+
+
+def _float_judge(run: Any) -> tuple[Judge]:
+    return (Judge("float", partial(_labels, run)),)
+
+
+def _labels(run: Any, x: NDArray) -> NDArray:
+    scores = run(x)
+    if np.isnan(scores).any():
+        raise InputError("the model's scores are NaN for some inputs within the bounds")
+    return scores.argmax(1)

@@ -1,0 +1,112 @@
+"""The forms of a model that the cascade attacks. None of them ever judges a result."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Generator, Tensor
+
+from mantlet.attacks.loop import Model, probe
+from mantlet.attacks.losses import margin
+from mantlet.attacks.threat import Ball, Region, Threat
+from mantlet.evaluation.exposure import Window, expose, gate_of, soften
+from mantlet.evaluation.kernels import has_fast_bfloat16, in_bfloat16, streamlined
+from mantlet.evaluation.subject import Subject
+from mantlet.network import Network, ops, to_module
+
+_VALUES_A_BATCH = 1 << 19  # in the largest layer: a step then stays in the processor's caches
+_MOST_ROWS = 512
+_GPU_FACTOR = 32
+_WORTH_BFLOAT16 = 200_000  # multiplications a sample
+_BFLOAT16_LOSS = 0.05  # the share of one step's gain that its rounding may cost, or misreport
+
+
+class Surrogate:
+    """Each form gives `rivals` scores to attack, and the model's true scores as its last.
+
+    A module that has no graph is its own surrogate. `trial` holds a few samples, which set the
+    widths of the smoothing and show whether bfloat16 is precise enough.
+    """
+
+    def __init__(
+        self, subject: Subject, threat: Threat, trial: Tensor, labels: Tensor, generator: Generator
+    ) -> None:
+        self._subject, self._labels = subject, labels
+        self._network: Network | None = None
+        self._window: Window | None = None
+        self._smoothed: dict[float, Model] = {}
+        self.rivals = subject.classes
+        self.findings: list[str] = []
+        largest = 8 * trial[0].numel()
+        if network := subject.network:
+            exposed = expose(network)
+            self._network, self.rivals = streamlined(exposed.network), exposed.rivals
+            self.findings += exposed.findings
+            largest = max(map(math.prod, network.shapes.values()))
+            if gate_of(network):
+                self._open_gate(network, threat, trial)
+        rows = min(max(_VALUES_A_BATCH // largest, 4), _MOST_ROWS)
+        self._bucket = 2 ** min(max(rows.bit_length() - 4, 0), 4)
+        self.rows = rows // self._bucket * self._bucket * (_GPU_FACTOR if trial.is_cuda else 1)
+        self._trial = self.narrow(threat.around(trial))
+        noise = torch.empty_like(trial).normal_(generator=generator)
+        self._probes = self._trial.project(self._trial.centre + self._trial.steepest(noise))
+
+    def narrow(self, region: Region) -> Region:
+        return self._window.narrow(region) if self._window else region
+
+    @cached_property
+    def exact(self) -> Model:
+        return self._runnable(self._network) if self._network else self._subject.module
+
+    def smoothed(self, share: float) -> Model:
+        """With gradients averaged over a `share` of what eps moves each activation by, and
+        perhaps in bfloat16."""
+        if self._network is None:
+            return self.exact
+        if share not in self._smoothed:
+            network = soften(self._network, self._trial, self._probes, share)
+            self._smoothed[share] = self._runnable(network, self._bfloat16_serves)
+        return self._smoothed[share]
+
+    def margin(self, scores: Tensor, goal: Tensor) -> Tensor:
+        return margin(scores[:, : self.rivals], goal)
+
+    def _open_gate(self, network: Network, threat: Threat, trial: Tensor) -> None:
+        everywhere = threat.anywhere(trial[:1])
+        if isinstance(everywhere, Ball):
+            how = "passed gradients straight through"
+        else:
+            self._window = Window.of(network, everywhere.low, everywhere.high)
+            how = "attacked the exact interval behind it"
+        self.findings.append(f"The input passes through a threshold or is rounded: {how}.")
+
+    @cached_property
+    def _bfloat16_serves(self) -> bool:
+        network, region = self._network, self._trial
+        assert network
+        if network.multiplications < _WORTH_BFLOAT16 or not has_fast_bfloat16(region.centre.device):
+            return False
+        rough = self._runnable(network, bfloat16=True)
+
+        def gain(steered_by: Model, scored_by: Model) -> Tensor:
+            _, before, gradient = probe(steered_by, region.centre, self._labels, self.margin)
+            ahead = region.project(region.centre + region.steepest(gradient))
+            return probe(scored_by, ahead, self._labels, self.margin, False)[1] - before
+
+        true = gain(self.exact, self.exact)
+        errors = torch.stack([gain(rough, self.exact), gain(self.exact, rough)]) - true
+        return bool(errors.abs().median(1).values.max() < _BFLOAT16_LOSS * true.abs().median())
+
+    def _runnable(self, network: Network, bfloat16: bool = False) -> Model:
+        module = (in_bfloat16 if bfloat16 else to_module)(network).to(self._probes.device)
+        if not any(isinstance(node.op, ops.Conv) for node in network.nodes):
+            return module
+
+        def in_few_sizes(x: Tensor) -> Tensor:
+            # Each new batch size makes a convolution compile a kernel, which takes milliseconds.
+            if spare := -len(x) % self._bucket:
+                return module(torch.cat([x, x.new_zeros(spare, *x.shape[1:])]))[:-spare]
+            return module(x)
+
+        return in_few_sizes
