@@ -146,9 +146,10 @@ class Machine:
         return Recording(path[:done], starts[:done], *by_point)
 
     @staticmethod
-    def _new_buffers(steps: int) -> list[NDArray]:
-        by_point = [np.empty(steps * _MOST_POINTS_A_STEP, t) for t in ("u1", "u2", "u4")]
-        return [np.empty(steps, np.uint32), np.empty(steps, np.uint32), *by_point]
+    def _new_buffers(steps: int) -> tuple[NDArray, NDArray, NDArray, NDArray, NDArray]:
+        path, starts = np.empty((2, steps), np.uint32)
+        points = steps * _MOST_POINTS_A_STEP
+        return path, starts, np.empty(points, "u1"), np.empty(points, "u2"), np.empty(points, "u4")
 
     def _run(self, steps: int, record: bool, samples: NDArray[np.uint8]) -> tuple[int, int]:
         program, memory = self.program, self.memory
@@ -161,7 +162,7 @@ class Machine:
                 self.rows,
                 memory.regions,
                 memory.constants,
-                tuple(self.muted),
+                (self.muted.start, self.muted.end),
                 record,
                 *self._buffers,
                 samples,

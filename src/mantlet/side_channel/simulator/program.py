@@ -12,6 +12,7 @@ import numpy as np
 from elftools.common.exceptions import DWARFError, ELFError
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 
 from mantlet.errors import InputError
 from mantlet.side_channel.simulator import thumb
@@ -61,7 +62,7 @@ class Program:
             if part["p_flags"] & P_FLAGS.PF_X:
                 code.append(segment)
         table = elf.get_section_by_name(".symtab")
-        if len(code) != 1 or table is None:
+        if len(code) != 1 or not isinstance(table, SymbolTableSection):
             raise ELFError("it needs a symbol table and one code segment")
         self.code_start, self._code = code[0].start, code[0].content
         self._symbols: dict[str, Span] = {}

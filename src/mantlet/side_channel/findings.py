@@ -1,0 +1,180 @@
+"""The results of simulated tests, and how t values become leaks with a place."""
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mantlet.side_channel.simulator.machine import Divergence
+from mantlet.side_channel.simulator.micro import Channel
+from mantlet.side_channel.subject import Subject
+from mantlet.side_channel.survey import Survey
+from mantlet.side_channel.windows import Window
+
+_CURVE_POINTS = 1000
+_PLACES_LISTED = 50
+
+
+@dataclass(frozen=True)
+class Leak:
+    """One instruction of one layer that leaks on one channel, however often it runs."""
+
+    channel: str
+    """One of the seven, or `branch` or `address` where those differ between traces."""
+    layer: str | None
+    gadget: str | None
+    function: str
+    instruction: str
+    address: int
+    source: str | None
+    step: int
+    """The number of instructions run before it first leaks."""
+    abs_t: float | None
+    fixed_value: str | None
+    """The fixed value that shows it best."""
+    points: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One test, or one control. Every t is the smaller of the two halves'."""
+
+    leaks: bool
+    max_abs_t: float
+    threshold: float
+    traces: int
+    coverage: float
+    points: int
+    leaky_points: int
+    leaky_places: int
+    places: tuple[Leak, ...]
+    """The strongest of them."""
+    channels: dict[str, float]
+    """The largest |t| of each."""
+    curve_steps: tuple[int, ...]
+    curve_abs_t: tuple[float, ...]
+    """The largest |t| in the stretch that starts at each of `curve_steps`, where it was tested."""
+
+
+@dataclass(frozen=True)
+class Leakage:
+    leaks: bool | None
+    """None where a control or the coverage leaves the answer open."""
+    verdict: str
+    max_abs_t: float
+    """Over the tests that were not waived."""
+    threshold: float
+    traces: int
+    instructions: int
+    coverage: float
+    target: str
+    order: int
+    noise: float
+    waived: tuple[str, ...]
+    tests: dict[str, Outcome]
+    controls: dict[str, Outcome]
+    """The same tests without randomness, each up to where it was flagged."""
+    seconds: float
+
+
+@dataclass
+class _Place:
+    step: int
+    abs_t: float = 0.0
+    fixed_value: int = 0
+    points: int = 0
+
+
+class Findings:
+    """Gathers the t values of a test's windows, in any order and from any thread."""
+
+    def __init__(
+        self, subject: Subject, survey: Survey, fixed_values: Sequence[str], threshold: float
+    ) -> None:
+        self._subject, self._survey = subject, survey
+        self._fixed_values, self._threshold = fixed_values, threshold
+        self._stride = math.ceil(survey.instructions / _CURVE_POINTS)
+        self._curve = np.full(math.ceil(survey.instructions / self._stride), -1, np.float32)
+        self._channels = np.zeros(len(Channel), np.float32)
+        self._places: dict[tuple[int, int, int], _Place] = {}
+        self._steps = self._points = 0
+        self._lock = threading.Lock()
+        self.divergence: Divergence | None = None
+
+    @property
+    def leaks(self) -> bool:
+        return bool(self._places or self.divergence)
+
+    def add(self, window: Window, by_value: NDArray[np.float32]) -> None:
+        t = by_value.max(0)
+        first, end = window.span
+        bins = np.arange(first // self._stride, (end - 1) // self._stride + 1)
+        edges = window.starts[np.maximum(bins * self._stride - first, 0)].astype(int)
+        peaks = np.maximum.reduceat(np.append(t, 0), edges) * (np.diff(edges, append=len(t)) > 0)
+        with self._lock:
+            self._steps += end - first
+            self._points += len(t)
+            self._curve[bins] = np.maximum(self._curve[bins], peaks)
+            np.maximum.at(self._channels, window.channels, t)
+        self._place(window, np.flatnonzero(t > self._threshold), t, by_value)
+
+    def _place(self, window: Window, leaky: NDArray, t: NDArray, by_value: NDArray) -> None:
+        steps = np.searchsorted(window.starts, leaky, "right") - 1
+        layers = self._survey.layers_at(window.span.start + steps)
+        addresses, channels = window.path[steps].astype(np.int64), window.channels[leaky]
+        keys = layers << 40 | addresses << 8 | channels
+        order = np.argsort(keys, kind="stable")
+        for group in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
+            earliest, strongest = group[0], leaky[group[t[leaky[group]].argmax()]]
+            key = int(layers[earliest]), int(addresses[earliest]), int(channels[earliest])
+            step = window.span.start + int(steps[earliest])
+            with self._lock:
+                place = self._places.setdefault(key, _Place(step))
+                place.step, place.points = min(place.step, step), place.points + len(group)
+                if t[strongest] > place.abs_t:
+                    place.abs_t = float(t[strongest])
+                    place.fixed_value = int(by_value[:, strongest].argmax())
+
+    def outcome(self, traces: int) -> Outcome:
+        ranked = sorted(self._places.items(), key=lambda item: (-item[1].abs_t, item[0]))
+        places = [
+            self._leak(Channel(channel).name.lower(), address, place.step, place)
+            for (_, address, channel), place in ranked[:_PLACES_LISTED]
+        ]
+        if parting := self.divergence:
+            places.insert(0, self._leak(parting.kind, parting.address, parting.step, None))
+        tested = np.flatnonzero(self._curve >= 0)
+        return Outcome(
+            leaks=self.leaks,
+            max_abs_t=float(self._channels.max()),
+            threshold=self._threshold,
+            traces=traces,
+            coverage=self._steps / self._survey.instructions,
+            points=self._points,
+            leaky_points=sum(place.points for place in self._places.values()),
+            leaky_places=len(self._places) + bool(self.divergence),
+            places=tuple(places),
+            channels={channel.name.lower(): float(self._channels[channel]) for channel in Channel},
+            curve_steps=tuple((tested * self._stride).tolist()),
+            curve_abs_t=tuple(round(t, 2) for t in self._curve[tested].tolist()),
+        )
+
+    def _leak(self, channel: str, address: int, step: int, place: _Place | None) -> Leak:
+        program = self._subject.program
+        function = program.function_at(address)
+        return Leak(
+            channel=channel,
+            layer=self._survey.layer_names[self._survey.layers_at(np.array(step))],
+            gadget=self._subject.gadgets.get(function),
+            function=function,
+            instruction=program.texts[address],
+            address=address,
+            source=program.source_at(address),
+            step=step,
+            abs_t=place.abs_t if place else None,
+            fixed_value=self._fixed_values[place.fixed_value] if place else None,
+            points=place.points if place else 1,
+        )
