@@ -38,6 +38,8 @@ def read(tmp_path, text, name="test.csv"):
         "sep=;\n" + CLEAN.replace(",", ";"),
         "# " + CLEAN,
         "0,1,label\n" + BODY,
+        CLEAN.replace("\n", ",checked\n").replace("checked", "remarks", 1),
+        CLEAN.replace("cat", "c\u00e1t").replace("\u00e1", "a\u0301", 1),
         ",Class,u,v\n0,cat,1.5,-2\n1,dog,0.25,3\n2,cat,4,5.5",
         "x,y,target\n1.5,-2,0.0\n0.25,3,1.0\n4,5.5,0.0\n",
         "0,1.5,-2\n1,0.25,3\n0,4,5.5\n",
@@ -91,6 +93,9 @@ def test_rows_of_pixels_are_images(tmp_path):
         ("u;label\n1,234;0\n2;1\n", "decimals or thousands"),
         ("0,5,1\n1,6,0\n0,7,1\n", "cannot tell which"),
         ("u,label,target\n1,0,0\n2,1,1\n", "second column of labels"),
+        (CLEAN + "1,2,Dog\n", "'Dog' and 'dog'"),
+        ("u,v,label\n1,3 kg,0\n2,4 kg,1\n", "'3 kg'"),
+        ("0,n/a,2,3,4.5\n1,1,2,3,4.5\n0,1,2,3,4.5\n", "line 1, has 'n/a'"),
         ("u,u,label\n1,0,0\n", "two columns named"),
     ],
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mantlet.data import downloads
-from mantlet.data.formats import arrays, batches, idx, images
+from mantlet.data.formats import arrays, cifar, idx, images, svhn
 from mantlet.data.samples import Part, Samples, Source, joined, listed, part_named, reading
 from mantlet.errors import InputError
 from mantlet.progress import log
@@ -49,7 +49,7 @@ def _kind(path: Path) -> str | None:
     name = path.name.lower()
     if idx.NAME.search(name):
         return "idx"
-    if batches.CIFAR_NAME.match(name):
+    if cifar.NAME.match(name):
         return "cifar"
     return next((kind for suffix, kind in _SUFFIXES.items() if name.endswith(suffix)), None)
 
@@ -129,7 +129,7 @@ def _read_files(kind: str, paths: Sequence[Path]) -> Source:
     together: dict[str, Callable[[Sequence[Path]], Source]] = {
         "idx": idx.read_idx,
         "npy": arrays.read_npy,
-        "cifar": batches.read_cifar,
+        "cifar": cifar.read_cifar,
     }
     if kind in together:
         return together[kind](paths)
@@ -143,7 +143,7 @@ def _read_files(kind: str, paths: Sequence[Path]) -> Source:
     shards: dict[Part, list[Samples]] = {}
     for part, files in parts.items():
         for file in files:
-            source = arrays.read_npz(file) if kind == "npz" else {part: batches.read_svhn(file)}
+            source = arrays.read_npz(file) if kind == "npz" else {part: svhn.read_svhn(file)}
             for inner, samples in source.items():
                 shards.setdefault(inner, []).append(samples)
     return {part: joined(found) for part, found in shards.items()}

@@ -1,6 +1,7 @@
 """Labels as numbers, names or one-hot rows become class numbers."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -81,7 +82,7 @@ def _column(part: Samples) -> NDArray:
 def _from_text(
     columns: list[NDArray], names: tuple[str, ...] | None, parts: Sequence[Samples]
 ) -> tuple[list[NDArray], tuple[str, ...] | None]:
-    texts = [np.char.strip(column.astype(str)) for column in columns]
+    texts = [_tidied(column.astype(str)) for column in columns]
     found = [set(np.unique(text).tolist()) for text in texts]
     for text, seen, part in zip(texts, found, parts, strict=True):
         if "" in seen:
@@ -94,7 +95,9 @@ def _from_text(
             f"{parts[0].origin} and {parts[1].origin} share no class: one has "
             f"{listed(sorted(found[0]))}, the other {listed(sorted(found[1]))}"
         )
-    names = names or tuple(every)
+    if not names:
+        names = tuple(every)
+        _refuse_near_twins(names, parts[0].origin)
     if unknown := set(every) - set(names):
         raise InputError(
             f"{parts[0].origin} has labels that are not among its class names: "
@@ -102,6 +105,24 @@ def _from_text(
         )
     order = np.argsort(names)
     return [order[np.searchsorted(names, text, sorter=order)] for text in texts], names
+
+
+def _tidied(texts: NDArray[np.str_]) -> NDArray[np.str_]:
+    """macOS spells accents apart from their letters."""
+    distinct, places = np.unique(texts, return_inverse=True)
+    return np.array([unicodedata.normalize("NFC", text.strip()) for text in distinct])[places]
+
+
+def _refuse_near_twins(names: Sequence[str], origin: str) -> None:
+    """A typing slip would add a class and renumber the rest. `a` and `A` may be letters."""
+    seen: dict[str, str] = {}
+    for name in names:
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(key) > 1 and seen.setdefault(key, name) != name:
+            raise InputError(
+                f"{origin} has the classes {seen[key]!r} and {name!r}; spell them alike if they "
+                "are one class, and further apart if not"
+            )
 
 
 def _whole(labels: NDArray, origin: str) -> NDArray[np.int64]:

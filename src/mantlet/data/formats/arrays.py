@@ -76,7 +76,7 @@ def read_npz(path: Path) -> Source:
         for member in archive.namelist():
             if member.endswith(".npy"):
                 with archive.open(member) as file:
-                    arrays[member[:-4]] = Stored(_header(file)[0], partial(read, member))
+                    arrays[member[:-4]] = Stored(npy_header(file)[0], partial(read, member))
     return read_named(arrays, str(path), part_named(path.stem))
 
 
@@ -89,7 +89,7 @@ def read_npy(paths: Sequence[Path]) -> Source:
     arrays = {}
     for path in paths:
         with reading(path, ".npy"), path.open("rb") as file:
-            arrays[path.stem] = Stored(_header(file)[0], partial(read, path))
+            arrays[path.stem] = Stored(npy_header(file)[0], partial(read, path))
     return read_named(arrays, str(paths[0].parent), part_named(paths[0].parent.name, whole=True))
 
 
@@ -122,16 +122,16 @@ def _class_names(names: NDArray) -> tuple[str, ...] | None:
     return tuple(names.ravel().tolist()) if names.dtype.kind == "U" else None
 
 
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether it is in Fortran order, and the type."""
     formats = np.lib.format
     is_first = formats.read_magic(file) == (1, 0)
     read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
-    shape, _, dtype = read(file)
-    return shape, dtype
+    return read(file)
 
 
 def _check_header(file: IO[bytes], origin: str) -> None:
-    shape, dtype = _header(file)
+    shape, _, dtype = npy_header(file)
     if dtype.hasobject:
         raise InputError(
             f"{origin} holds pickled Python objects, which are never loaded; save it with "

@@ -48,6 +48,9 @@ def read_tables(paths: Mapping[Part, Sequence[Path]]) -> Source:
             )
     label = first.label()
     features = feature_columns([name for name in first.names if name != label], first.path)
+    if (notes := list(filter(first.is_text, features))) and len(notes) < len(features):
+        log.warning("%s: columns without numbers are left out: %s.", first.path, listed(notes))
+        features = [name for name in features if name not in notes]
     return {
         part: joined([table.samples(label, features) for table in tables])
         for part, tables in parts.items()
@@ -93,6 +96,10 @@ class _Table:
             )
         log.info("%s has no column named 'label', so %r is taken as it.", self.path, found[0])
         return found[0]
+
+    def is_text(self, name: str) -> bool:
+        """Cells such as "3 kg" or "$3" are a feature in the wrong form, to be reported."""
+        return not any(re.match(r"\W*\d", row[self._places[name]]) for row in self._body)
 
     def samples(self, label: str, features: Sequence[str]) -> Samples:
         labels = self._column(label)
@@ -236,7 +243,10 @@ def _names_channels(row: list[str], texts: list[str], below: list[list[str]]) ->
     """Rising numbers, such as wavelengths, beside a word that is no sample's class."""
     numbers = [float(cell.replace(",", ".")) for cell in row if _is_number(cell)]
     rising = len(numbers) > 2 and all(a < b for a, b in itertools.pairwise(numbers))
-    return bool(texts) and rising and not any(set(texts) & set(other) for other in below)
+    if len(texts) != 1 or not rising:
+        return False
+    classes = {other[row.index(texts[0])] for other in below}
+    return texts[0] not in classes and not any(map(_is_number, classes))
 
 
 def _counts_classes(column: NDArray[np.str_]) -> bool:
