@@ -1,0 +1,1 @@
+"""Measured traces: their file formats, their groups, and their sums."""
