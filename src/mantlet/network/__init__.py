@@ -7,8 +7,10 @@ from mantlet.network.api import (
     interval_bounds,
     load,
     read_network,
+    read_with_data,
     to_module,
 )
+from mantlet.network.fit import check_preprocessing, match_classes
 from mantlet.network.graph import INPUT, LOGITS, Builder, Network, Node
 from mantlet.network.onnx_writer import save, to_onnx
 from mantlet.network.runner import Runner
@@ -21,11 +23,14 @@ __all__ = [
     "Node",
     "Runner",
     "as_module",
+    "check_preprocessing",
     "import_file",
     "interval_bounds",
     "load",
+    "match_classes",
     "ops",
     "read_network",
+    "read_with_data",
     "save",
     "to_module",
     "to_onnx",

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from mantlet.data.dataset import Dataset, Domain
 from mantlet.errors import CheckError, InputError
 from mantlet.network import ops
-from mantlet.network.graph import INPUT, Builder, Network
+from mantlet.network.fit import match_classes
+from mantlet.network.graph import INPUT, Network
 from mantlet.network.importing import Imported, import_source
 from mantlet.network.inputs import Numbers, Preprocessing, find_layout
 from mantlet.network.readers.formats import format_of
@@ -21,6 +22,7 @@ from mantlet.network.simplify import simplify
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from mantlet.network.readers.user_module import UserModule
     from mantlet.network.torch_module import NetworkModule
 
 
@@ -62,6 +64,15 @@ def _open(path: Path) -> Source:
         kind = format_of(path)
     except OSError as error:
         raise InputError(f"it cannot be opened: {error.strerror}") from error
+    if kind == "pt2":
+        from mantlet.network.readers.pt2 import read_pt2
+
+        return read_pt2(path)
+    if kind == "tflite":
+        from mantlet.network.readers.tflite_source import TfliteSource
+
+        with blaming("it is damaged or cut short"):
+            return TfliteSource(path.read_bytes())
     with blaming("it is damaged"):
         from mantlet.network.readers.onnx_file import read_proto
         from mantlet.network.readers.onnx_source import OnnxSource
@@ -81,9 +92,25 @@ def read_network(
     if isinstance(model, str | os.PathLike):
         return import_file(Path(model), dataset, scale=scale, mean=mean, std=std).network
     preprocessing, domain = Preprocessing.of(scale, mean, std), dataset and dataset.domain
-    if not isinstance(model, Network):
-        model = model.to_network()
-    return _with_classes(_refitted(model, domain, preprocessing), dataset)
+    if _is_users_own(model):
+        return _with_classes(
+            _exported(_wrapped(model, domain, preprocessing), domain, preprocessing), dataset
+        )
+    network = model if isinstance(model, Network) else model.to_network()
+    return _with_classes(_refitted(network, domain, preprocessing), dataset)
+
+
+def read_with_data(
+    model: Any,
+    dataset: Dataset,
+    *,
+    scale: Numbers = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+) -> tuple[Network, Dataset]:
+    """`read_network`, and the data with its labels numbered as the model's classes."""
+    network = read_network(model, dataset, scale=scale, mean=mean, std=std)
+    return network, match_classes(network, dataset)
 
 
 def as_module(
@@ -94,7 +121,12 @@ def as_module(
     mean: Numbers = None,
     std: Numbers = None,
 ) -> nn.Module:
-    """A frozen module of the caller's own, from the dataset's samples to raw scores."""
+    """A frozen module of the caller's own, from the dataset's samples to raw scores.
+
+    A user's own module is copied and wrapped, not exported, so it may hold any operator.
+    """
+    if _is_users_own(model):
+        return _wrapped(model, dataset and dataset.domain, Preprocessing.of(scale, mean, std))
     return to_module(read_network(model, dataset, scale=scale, mean=mean, std=std))
 
 
@@ -109,6 +141,38 @@ def interval_bounds(
     return module.bounds(low, high)
 
 
+def _is_users_own(model: Any) -> bool:
+    if isinstance(model, str | os.PathLike | Network):
+        return False
+    from torch import nn
+
+    from mantlet.network.torch_module import NetworkModule
+
+    if not isinstance(model, nn.Module):
+        raise InputError(f"a model is a file name or an nn.Module, not a {type(model).__name__}")
+    return not isinstance(model, NetworkModule)
+
+
+def _wrapped(module: nn.Module, domain: Domain | None, preprocessing: Preprocessing) -> UserModule:
+    from mantlet.network.readers.user_module import UserModule
+
+    if domain is None:
+        raise InputError("an nn.Module does not say what shape it takes: give data with it")
+    return UserModule(module, domain, preprocessing)
+
+
+def _exported(wrapped: UserModule, domain: Domain | None, preprocessing: Preprocessing) -> Network:
+    from mantlet.network.readers.torch_export import export
+    from mantlet.network.readers.user_module import Scores
+
+    try:
+        source = export(Scores(wrapped.scores.module), wrapped.fed(wrapped.probes))
+        source.channels_last = wrapped.layout.channels_last
+        return import_source(source, domain, preprocessing).network
+    except (InputError, CheckError) as error:
+        raise type(error)(f"{type(wrapped.scores.module).__name__}: {error}") from error
+
+
 def _refitted(network: Network, domain: Domain | None, preprocessing: Preprocessing) -> Network:
     """With preprocessing and the data's shape in front."""
     layout = find_layout(network.input_shape, False, domain) if domain else None
@@ -117,7 +181,7 @@ def _refitted(network: Network, domain: Domain | None, preprocessing: Preprocess
         return network
     tracer = Tracer(shape)
     tracer.stem = "preprocess"
-    x = tracer.input().map(preprocessing.affine(shape))
+    x = tracer.input().affine(**preprocessing.affine(layout.seen if layout else shape).arrays())
     names = {INPUT: (layout.feed(x) if layout else x).laid_out(network.input_shape)}
     for node in network.nodes:
         names[node.name] = tracer.add(node.op, *map(names.__getitem__, node.inputs), name=node.name)

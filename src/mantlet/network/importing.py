@@ -30,11 +30,13 @@ class Imported:
 
 def import_source(source: Source, domain: Domain | None, preprocessing: Preprocessing) -> Imported:
     layout = find_layout(source.shape, source.channels_last, domain)
-    preprocess = preprocessing.affine(layout.ours)
+    preprocess = preprocessing.affine(layout.seen)
     tracer = Tracer(layout.ours)
     tracer.stem = "preprocess"
     with blaming("it cannot be read"), np.errstate(all="ignore"):
-        output, tensors = source.trace(layout.feed(tracer.input().map(preprocess)))
+        output, tensors = source.trace(
+            layout.feed(tracer.input().affine(preprocess.scale, preprocess.shift))
+        )
         scores = _scores(tracer, output)
         network = simplify(tracer.network(_class_names(source, output), source.provenance))
     _check_weights(network)
@@ -45,11 +47,16 @@ def import_source(source: Source, domain: Domain | None, preprocessing: Preproce
         return layout.feed(x * np.float32(preprocess.scale) + np.float32(preprocess.shift))
 
     x = self_check.probes(layout.ours, domain, preprocess)
+    key, scale, shift = _find_scores(tracer, scores, tensors)
     with blaming(f"{source.runtime_name} cannot run it"):
-        final, inner = source.runtime(_key_of(scores, tensors))(as_theirs(x))
+        final, inner = source.runtime(key)(as_theirs(x))
+        inner = inner * scale + shift
         final = _as_scores(final, output, threshold)
         ours = Runner(network)(x)
-    self_check.compare(network, ours, inner, source.runtime_name, source.half_precision)
+    inner = np.hstack([np.zeros_like(inner), inner]) if inner.shape[1] == 1 else inner
+    last, rounded = network.nodes[-1].op, source.half_precision or self_check.rounds(network)
+    step = last.scale if isinstance(last, ops.Quantize) else 0
+    self_check.compare(ours, inner, source.runtime_name, rounded, step)
     self_check.compare_labels(inner, final, source.runtime_name)
     runtime = cache(source.runtime)
     return Imported(network, lambda x: _as_scores(runtime()(as_theirs(x))[0], output, threshold))
@@ -83,11 +90,18 @@ def _threshold(tracer: Tracer, output: Value | Label) -> float:
     return 0.5 if name in tracer.nodes and isinstance(tracer.nodes[name].op, ops.Sigmoid) else 0.0
 
 
-def _key_of(node: str, tensors: Mapping[Any, Any]) -> Any:
-    for key, value in tensors.items():
-        if isinstance(value, Value) and value.node == node and value.in_order:
-            return key
-    raise ValueError("its scores are not among its tensors")
+def _find_scores(tracer: Tracer, name: str, tensors: Mapping[Any, Any]) -> tuple[Any, Any, Any]:
+    """The file's tensor that holds the scores, and the scale and shift between the two."""
+    keys = {v.node: key for key, v in tensors.items() if isinstance(v, Value) and v.in_order}
+    scale, shift = 1.0, 0.0
+    while name not in keys:
+        node = tracer.nodes.get(name)
+        if node is None or not isinstance(node.op, ops.Reshape | ops.Affine):
+            raise InputError("its scores cannot be found among its tensors")
+        if isinstance(node.op, ops.Affine):
+            scale, shift = scale * node.op.scale.ravel(), scale * node.op.shift.ravel() + shift
+        name = node.inputs[0]
+    return keys[name], scale, shift
 
 
 def _as_scores(final: NDArray, output: Value | Label, threshold: float) -> NDArray:

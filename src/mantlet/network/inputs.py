@@ -14,6 +14,7 @@ from mantlet.network import limits
 from mantlet.network.ops import Affine, Shape, show_shape
 from mantlet.network.readers.value import squeezed
 from mantlet.network.runner import same_order
+from mantlet.progress import log
 
 Numbers = float | Sequence[float] | NDArray | None
 _COLOURS = (1, 3)
@@ -76,9 +77,17 @@ class Layout:
     """Of a sample in a Dataset: channels first, for images."""
     theirs: Shape
     channels_last: bool = False
+    grey_as_colour: bool = False
+
+    @property
+    def seen(self) -> Shape:
+        """What preprocessing applies to."""
+        return (3, *self.ours[1:]) if self.grey_as_colour else self.ours
 
     def feed(self, x: Any) -> Any:
         """A batch (an array or a traced value), rearranged for the model."""
+        if self.grey_as_colour and x.shape[1] == 1:
+            x = x.take([0, 0, 0], 1)
         x = x.transpose((0, 2, 3, 1)) if self.channels_last else x
         return x.reshape((x.shape[0], *self.theirs))
 
@@ -97,6 +106,11 @@ def find_layout(
         given = (*ours[1:], ours[0]) if last else ours
         if filled := _filled(theirs, given):
             return Layout(ours, filled, last)
+    if domain.is_image and len(ours) == len(theirs) == 3 and ours[0] == 1:
+        for last in orders:
+            if filled := _filled(theirs, (*ours[1:], 3) if last else (3, *ours[1:])):
+                log.info("The model takes colour: each grey image goes to all three channels.")
+                return Layout(ours, filled, last, grey_as_colour=True)
     raise misfit(theirs, ours)
 
 

@@ -260,7 +260,8 @@ def quantise(x: Value, scale: Any, zero: Any, dtype: Any) -> Value:
     codes = np.iinfo(dtype)
     require(np.all(np.asarray(scale) > 0), "its scale is not positive")
     if np.unique(scale).size == np.unique(zero).size == 1:
-        low, high = codes.min - int(scalar(zero)), codes.max - int(scalar(zero))
+        low = max(codes.min - int(scalar(zero)), -UNLIMITED)
+        high = min(codes.max - int(scalar(zero)), UNLIMITED)
         return x.map(ops.Quantize(scalar(scale), low, high))
     return ((x / scale + zero).map(ops.Quantize(1.0, codes.min, codes.max)) - zero) * scale
 

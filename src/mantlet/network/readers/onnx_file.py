@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from mantlet.errors import InputError
 from mantlet.network import limits
-from mantlet.network.readers.source import blaming, printable
+from mantlet.network.readers.source import TRAINING_MODE, blaming, printable
 from mantlet.progress import log
 
 _OLDEST_OPSET = 7  # that onnxruntime runs
@@ -106,26 +106,22 @@ def set_for_inference(graph: GraphProto) -> None:
     """Switch off dropout and batch statistics, saying so, and scikit-learn's final squashing."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-    training = []
+    training = False
     for node in graph.node:
         settings = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Dropout" and len(node.input) == 3:
             mode = constants.get(node.input.pop())
             if mode is not None and onnx.numpy_helper.to_array(mode).any():
-                training.append(name_of(node))
+                training = True
         elif node.op_type == "BatchNormalization" and len(node.output) > 1:
             del node.output[1:]
             if "training_mode" in settings:
                 settings["training_mode"].i = 0
-            training.append(name_of(node))
+            training = True
         elif node.op_type == "LinearClassifier" and "post_transform" in settings:
             settings["post_transform"].s = b"NONE"
     if training:
-        log.warning(
-            "The model was exported in training mode (%s). mantlet uses its inference form, with "
-            "no dropout and with stored statistics: export it again after model.eval().",
-            ", ".join(training[:5]),
-        )
+        log.warning(TRAINING_MODE)
 
 
 def fold_shapes(model: ModelProto, input_shape: tuple[int, ...]) -> ModelProto:

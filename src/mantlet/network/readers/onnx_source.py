@@ -19,10 +19,13 @@ from mantlet.network.readers import onnx_file, onnx_integer, onnx_layers, onnx_m
 from mantlet.network.readers.onnx_file import attributes_of, kind_of, name_of
 from mantlet.network.readers.onnx_ops import CONVERTERS, Call
 from mantlet.network.readers.source import (
+    RANDOM,
     Label,
     Runtime,
     Source,
+    as_type,
     blaming,
+    in_batches,
     printable,
     refuse_unsupported,
 )
@@ -54,10 +57,7 @@ class OnnxSource(Source):
         if random := [
             f"{n.op_type} at '{name_of(n)}'" for n in nodes if n.op_type.startswith(_RANDOM)
         ]:
-            raise InputError(
-                f"its outputs are random ({printable('; '.join(random))}), so no figure would "
-                "hold from one run to the next; export it without the noise"
-            )
+            raise InputError(f"its {RANDOM} ({'; '.join(random)})")
         if len(graph.input) != 1:
             names = printable(", ".join(port.name for port in graph.input))
             raise InputError(f"it has {len(graph.input)} inputs ({names}); a model must have one")
@@ -114,7 +114,7 @@ class OnnxSource(Source):
         x = x if self._has_batch else x.reshape(whole)
         tensors: dict[str, Any] = {self._input.name: x}
         if self._dtype.kind != "f":
-            tensors[self._input.name] = fn.quantise(x, 1.0, 0, self._integer_type())
+            tensors[self._input.name] = fn.quantise(x, 1.0, 0, self._dtype)
         self._folded_bytes = 0
         for tensor in graph.initializer:
             with blaming(f"weights '{printable(tensor.name)}'"):
@@ -129,9 +129,6 @@ class OnnxSource(Source):
             tensors.update((name, v) for name, v in zip(node.output, results, strict=False) if name)
         known = {name for node in self._model.graph.node for name in node.output}
         return tensors.get(self._output.name), {n: v for n, v in tensors.items() if n in known}  # type: ignore[return-value]
-
-    def _integer_type(self) -> Any:
-        return self._dtype if self._dtype.itemsize < 4 else np.int32
 
     def _refuse_unsupported(self, nodes: list[NodeProto]) -> None:
         computed, unsupported = {self._input.name}, []
@@ -191,29 +188,12 @@ class OnnxSource(Source):
         finally:
             del outputs[count:]
 
-        def run(x: NDArray) -> list[NDArray]:
-            if self._dtype.kind != "f":
-                codes = np.iinfo(self._integer_type())
-                x = x.round().clip(codes.min, codes.max)
-            # A sample at a time, as a device would: a free batch axis is often not really free.
-            parts = []
-            for start in range(0, len(x), self._batch):
-                batch = np.resize(x[start : start + self._batch], (self._batch, *x.shape[1:]))
-                batch = batch.astype(self._dtype)
-                parts.append(
-                    session.run(
-                        names, {self._input.name: batch[0] if not self._has_batch else batch}
-                    )
-                )
+        def run_batch(batch: NDArray) -> list[Any]:
+            results = session.run(names, {self._input.name: batch if self._has_batch else batch[0]})
+            # ZipMap gives a list of dictionaries.
             return [
-                np.concatenate([_rows(tensor, self._batch) for tensor in column])[: len(x)]
-                for column in zip(*parts, strict=True)
+                [list(row.values()) for row in r] if isinstance(r, list) else r for r in results
             ]
 
-        return run
-
-
-def _rows(tensor: Any, batch: int) -> NDArray:
-    if isinstance(tensor, list):  # ZipMap's dictionaries
-        tensor = [list(row.values()) for row in tensor]
-    return np.reshape(tensor, (batch, -1))
+        # A free batch axis gets one sample, as on a device: it is often not really free.
+        return lambda x: in_batches(run_batch, as_type(x, self._dtype), self._batch)

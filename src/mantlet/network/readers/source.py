@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from mantlet.errors import InputError
@@ -12,6 +13,12 @@ from mantlet.network.readers.value import Value
 
 Runtime = Callable[[NDArray], list[NDArray]]
 """Samples as the file takes them -> its output, then each tensor asked for; a row a sample."""
+
+RANDOM = "outputs are random, so no figure would hold from one run to the next: remove the noise"
+TRAINING_MODE = (
+    "The model was left in training mode. mantlet uses it as after model.eval(): "
+    "without dropout, and with its stored batch statistics."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,20 @@ class Source:
     def runtime(self, *inner: Any) -> Runtime:
         """The format's own runtime, on the model as it came."""
         raise NotImplementedError
+
+
+def as_type(x: NDArray, dtype: np.dtype, zero: Any = 0) -> NDArray:
+    if dtype.kind != "f":
+        codes = np.iinfo(dtype if dtype.itemsize < 4 else np.int32)
+        x = (x.round() + zero).clip(codes.min, codes.max)
+    return x.astype(dtype)
+
+
+def in_batches(run: Callable[[NDArray], list[Any]], x: NDArray, size: int) -> list[NDArray]:
+    """Feed a model the one batch size that it takes. Each result gets a row a sample."""
+    batches = (np.resize(x[i : i + size], (size, *x.shape[1:])) for i in range(0, len(x), size))
+    parts = [[np.reshape(result, (size, -1)) for result in run(batch)] for batch in batches]
+    return [np.concatenate(column)[: len(x)] for column in zip(*parts, strict=True)]
 
 
 def printable(text: object, most: int = 200) -> str:

@@ -1,0 +1,58 @@
+"""An nn.Module -> ONNX, checked against the module itself."""
+
+import io
+import logging
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
+
+import numpy as np
+import torch
+from onnx import ModelProto
+from torch import Tensor, nn
+
+from mantlet.network import self_check
+from mantlet.network.onnx_writer import OPSET
+from mantlet.network.readers.onnx_source import OnnxSource
+from mantlet.network.readers.source import blaming, in_batches
+
+_ROUNDING = {"QuantizeLinear", "Round", "Floor", "Sign", "Greater", "Less"}
+
+
+def export(module: nn.Module, x: Tensor, batch: int | None = None) -> OnnxSource:
+    """`x` holds a few samples. `batch` is the one batch size that the module takes, if any."""
+    with blaming("PyTorch cannot export it to ONNX"):
+        proto = _to_proto(module, x, batch)
+    with blaming("its export cannot be read"):
+        source = OnnxSource(proto)
+    with blaming("onnxruntime cannot run its export"), torch.no_grad():
+        exported = source.runtime()(x.numpy())[0]
+        direct = in_batches(lambda b: [module(torch.from_numpy(b))], x.numpy(), batch or len(x))[0]
+    rounded = source.half_precision or any(node.op_type in _ROUNDING for node in proto.graph.node)
+    self_check.compare(exported, direct, "PyTorch", rounded)
+    return source
+
+
+def _to_proto(module: nn.Module, x: Tensor, batch: int | None) -> ModelProto:
+    def example(size: int) -> tuple[Tensor]:
+        return (torch.from_numpy(np.resize(x.numpy(), (size, *x.shape[1:]))),)
+
+    chatter, torch_log = io.StringIO(), logging.getLogger("torch.onnx")
+    level = torch_log.level
+    with (
+        warnings.catch_warnings(action="ignore"),
+        redirect_stdout(chatter),
+        redirect_stderr(chatter),
+    ):
+        try:
+            # The tracing exporter takes milliseconds where the newer one takes seconds.
+            file = io.BytesIO()
+            with torch.no_grad():
+                torch.onnx.export(
+                    module, example(batch or 1), file, dynamo=False, opset_version=OPSET
+                )  # type: ignore[arg-type]
+            return ModelProto.FromString(file.getvalue())
+        except Exception:
+            torch_log.setLevel(logging.ERROR)
+            return torch.onnx.export(module, example(batch or 2), verbose=False).model_proto  # type: ignore[union-attr]
+        finally:
+            torch_log.setLevel(level)
