@@ -1,0 +1,87 @@
+"""Whether a program fits a device, and what would."""
+
+from dataclasses import dataclass, replace
+
+from mantlet.data.dataset import Domain
+from mantlet.errors import InputError
+from mantlet.masking.approximations import LADDER
+from mantlet.masking.coding import InputCoding
+from mantlet.masking.devices import DEVICES, K
+from mantlet.masking.lowering import lower, require_supported
+from mantlet.masking.plan import Options, Plan
+from mantlet.masking.program import Program
+from mantlet.masking.thumb.library import Library
+from mantlet.network.graph import Network
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """At most."""
+
+    ram_bytes: int
+    """With the stack."""
+    flash_bytes: int
+
+
+def footprint(
+    network: Network, target: str | None, device: str | None, domain: Domain | None = None
+) -> Footprint:
+    """A masked Cortex-M build's needs, without data. Raises InputError if they exceed the device.
+
+    It assumes the costliest approximation, so the network still fits after training.
+    """
+    require_supported(network)
+    shape = network.input_shape
+    domain = domain or replace(Domain.pixels(shape), is_image=len(shape) == 3)
+    seen = dict.fromkeys(network.expanded().shapes, (-8.0, 8.0))
+    program = lower(network.expanded(), InputCoding(domain), seen, LADDER[-1])
+    options = Options.checked(target or (None if device else "cortex-m4"), device)
+    return require_fit(program, options)
+
+
+def require_fit(program: Program, options: Options) -> Footprint:
+    needs, fits = _measure(program, options)
+    if fits:
+        return needs
+    device = Plan(program, options).device
+    banks = " + ".join(map(_kilobytes, device.banks))
+    message = (
+        f"the model needs {_kilobytes(needs.ram_bytes)} of RAM, stack included, and "
+        f"{_kilobytes(needs.flash_bytes)} of flash; {device.name} has {banks} of RAM and "
+        f"{_kilobytes(device.flash)} of flash."
+    )
+    raise InputError(" ".join([message, *_remedies(program, options, needs)]))
+
+
+def _measure(program: Program, options: Options) -> tuple[Footprint, bool]:
+    plan = Plan(program, options)
+    needs = Footprint(sum(plan.ram_by_bank), plan.weight_bytes + Library(plan).code_bytes)
+    banks = zip(plan.ram_by_bank, plan.device.banks, strict=True)
+    return needs, needs.flash_bytes <= plan.device.flash and all(a <= b for a, b in banks)
+
+
+def _remedies(program: Program, options: Options, needs: Footprint) -> list[str]:
+    plan, remedies = Plan(program, options), []
+    parts = [
+        name
+        for name, device in DEVICES.items()
+        if _measure(program, replace(options, device=device, target=device.target))[1]
+    ]
+    if parts:
+        remedies.append(f"It would fit {', '.join(parts)}.")
+    if options.refreshes and _measure(program, replace(options, weights="flash"))[1]:
+        remedies.append("It would fit with --weights flash, which lets the weights leak.")
+    room = plan.device.flash - (needs.flash_bytes - plan.weight_bytes)
+    other_ram = needs.ram_bytes - plan.weight_bytes * options.refreshes
+    if options.refreshes:
+        room = min(room, plan.device.ram - other_ram)
+    if other_ram > plan.device.banks[0] or room <= 0:
+        remedies.append("Even without weights it is too large: it needs smaller layers.")
+    else:
+        room = min(room, plan.weight_bytes)
+        remedies.append(f"There is room for about {int(0.95 * room / 4 / plan.planes):,} weights.")
+    return remedies
+
+
+def _kilobytes(count: int) -> str:
+    return f"{count / K:,.0f} KB"
