@@ -105,7 +105,7 @@ def search(model: Model, walker: Walker, goal: Tensor, loss: Loss, stop: Stop | 
 
 
 @contextmanager
-def untouched(model: Model, seed: Seed, device: torch.device) -> Iterator[Generator]:
+def untouched(model: Model | None, seed: Seed, device: torch.device) -> Iterator[Generator]:
     """Runs the model in evaluation mode on seeded randomness, then puts both back as they were."""
     generator = seed if isinstance(seed, Generator) else Generator(device).manual_seed(seed)
     models_seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))

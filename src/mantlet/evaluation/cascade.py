@@ -1,277 +1,220 @@
 """The default attack: cheap steps for every sample, dear ones for those nearest to breaking."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Generator, Tensor
 
 from mantlet.attacks.apgd import Apgd
 from mantlet.attacks.fab import fab
-from mantlet.attacks.loop import Found, Model, misclassified, probe, search
-from mantlet.attacks.losses import cross_entropy, rival_scores, targeted_margin
-from mantlet.attacks.momentum import Momentum
+from mantlet.attacks.loop import Model, Walker, misclassified, probe, search
+from mantlet.attacks.losses import Loss, cross_entropy
+from mantlet.attacks.momentum import Annealed, Momentum
 from mantlet.attacks.square import Square
 from mantlet.attacks.threat import Region
 from mantlet.evaluation.effort import Budget, Effort
 from mantlet.evaluation.ledger import Ledger
 from mantlet.evaluation.signs import Signs
+from mantlet.evaluation.standings import FEWEST, Standings
 from mantlet.evaluation.surrogate import Surrogate
 
 Stage = tuple[str, Callable[[], None]]
-Run = Callable[[Region, Tensor], Found]
-"""Attacks a batch of goals, each (label, target, sample)."""
+Run = Callable[[Region, Tensor], Tensor]
+"""From a batch of goals and their regions, the best points found."""
 
-_FEWEST = 12  # samples or pairs in a stage, however small its share
 _FIRST_STEPS = 8
-_OPENINGS = (1.5, 0.75, 3.0)  # the first smoothing of successive restarts
+_SMOOTH = 0.75
 _FINE_SQUARES = 0.03  # the first window, when Square goes on from a gradient attack's best point
 
 
-class Cascade:
-    """For one batch of samples. `tick` is told of each share of a stage that is done."""
+class Style(NamedTuple):
+    """Of a restart. They take turns, since each finds peaks that the others miss."""
 
-    def __init__(
-        self,
-        model: Model,
-        surrogate: Surrogate,
-        ledger: Ledger,
-        region: Region,
-        effort: Effort,
-        signs: Signs,
-        generator: Generator,
-        tick: Callable[[float], None],
-    ) -> None:
-        self._model, self._surrogate, self._ledger = model, surrogate, ledger
-        self._effort, self._signs, self._generator, self._tick = effort, signs, generator, tick
-        self._whole, self._region = region, surrogate.narrow(region)
-        self._labels = torch.from_numpy(ledger.y).to(region.centre.device)
-        self._samples = torch.arange(len(region), device=region.centre.device)
-        # The best margin of each (sample, target) pair; minus infinity for those out of play.
-        self._pairs = region.centre.new_full((len(region), surrogate.rivals), -torch.inf)
-        self._proved = torch.zeros_like(self._pairs, dtype=torch.bool)
-        self._settled = torch.zeros_like(self._samples, dtype=torch.bool)
-        self._best = self._region.centre.clone()
-        self._best_margin = torch.full_like(self._pairs[:, 0], -torch.inf)
+    smoothing: tuple[float, float, float]
+    on_true_scores: bool = False
+
+
+_STYLES = Style((1.5, 0.375, 0)), Style((3, 0.75, 0)), Style((0.75, 0.375, 0))
+_FOR_CODES = Style((3, 1.5, 0.375), on_true_scores=True)  # flips the easiest bits, not all
+_FOR_STEPS = Style((12, 3, 0.75))  # reaches saturated units far from their threshold
+
+
+@dataclass
+class Cascade:
+    """For one batch of samples."""
+
+    model: Model
+    surrogate: Surrogate
+    ledger: Ledger
+    whole_region: Region
+    effort: Effort
+    signs: Signs
+    generator: Generator
+    tick: Callable[[float], None]
+    """Is told of each share of a stage that is done."""
+
+    def __post_init__(self) -> None:
+        self.region = self.surrogate.narrow(self.whole_region)
+        self.standings = Standings(self.ledger, self.region.centre, self.surrogate.rivals)
 
     def opening(self) -> list[Stage]:
+        """These break what is easy to break, so that no certificate is sought for it."""
         return [("fgsm", self._fgsm), ("pgd", self._pgd)]
 
     def rest(self) -> list[Stage]:
-        effort = self._effort
-        stages: list[Stage] = [("each target", self._probe_targets)]
-        stages += [("nearest pairs", partial(self._round, budget)) for budget in effort.rounds]
-        stages += [("nearest pairs", self._encores)]
-        stages += [("apgd-ce", self._apgd), ("apgd-t", self._apgd_targeted)]
-        stages += [("fab", partial(self._fab, effort.fab))] if effort.fab else []
-        return [*stages, ("square", self._square), ("square", self._blind)]
-
-    def skip(self, proved: Tensor) -> None:
-        """Leaves out the (sample, class) pairs that a certificate has ruled out."""
-        self._proved[:, : proved.shape[1]] = proved
-        self._settled = proved.all(1)
+        effort = self.effort
+        return [
+            ("pgd, each target", self._each_target),
+            *(("pgd, nearest pairs", partial(self._round, budget)) for budget in effort.rounds),
+            ("pgd, nearest pairs", self._last_rounds),
+            ("apgd-ce", self._apgd),
+            ("apgd-t", self._apgd_targeted),
+            *([("fab", partial(self._fab, effort.fab))] if effort.fab else []),
+            ("square", self._square),
+            ("square", self._without_gradients),
+        ]
 
     def _fgsm(self) -> None:
         """On the model as it is, which also shows whether its gradients vanish."""
-        for rows in self._batches(self._survivors()):
-            region = self._whole[rows]
-            gradient = probe(self._model, region.centre, self._labels[rows], cross_entropy)[2]
-            self._signs.flat.add(_count_flat(gradient), len(rows))
-            points = region.project(region.centre + region.steepest(gradient))
-            with torch.no_grad():
-                self._ledger.stop(points, self._model(points), self._goals(rows))
+
+        def run(region: Region, goal: Tensor) -> Tensor:
+            region = self.whole_region[goal[:, 2]]
+            gradient = probe(self.model, region.centre, goal, cross_entropy)[2]
+            self.signs.flat.add(_count_flat(gradient), len(goal))
+            return region.project(region.centre + region.steepest(gradient))
+
+        self._attack(self.standings.untargeted(self.standings.survivors()), run)
 
     def _pgd(self) -> None:
-        def run(region: Region, goal: Tensor) -> Found:
-            walker = Momentum(region, region.centre.clone(), _FIRST_STEPS, size=2, memory=0.5)
-            model, loss = self._surrogate.smoothed(0.75), self._surrogate.margin
-            return search(model, walker, goal, loss, self._ledger.stop)
+        goals = self.standings.untargeted(self.standings.survivors())
+        self._attack(goals, partial(self._dash, _FIRST_STEPS, self.surrogate.margin))
 
-        self._attack(self._goals(self._survivors()), run)
-
-    def _probe_targets(self) -> None:
+    def _each_target(self) -> None:
         """The clean scores say little about which wrong class is nearest under attack."""
-        survivors = self._survivors()
-        if not len(survivors):
-            return
-        with torch.no_grad():
-            parts = (self._region.centre[rows] for rows in survivors.split(self._surrogate.rows))
-            scores = torch.cat([self._surrogate.smoothed(0.75)(part) for part in parts])
-        scores = rival_scores(scores[:, : self._surrogate.rivals], self._labels[survivors])
-        extra = self._surrogate.rivals - self._ledger.classes
-        ranked = scores.topk(min(self._effort.targets + extra, scores.shape[1] - 1)).indices
-        goals = torch.cat([self._goals(survivors, targets) for targets in ranked.T])
-        steps = self._effort.probe_steps
+        extra = self.surrogate.rivals - self.ledger.classes
+        goals = self.standings.likeliest_pairs(self.effort.targets + extra)
+        self._attack(
+            goals, partial(self._dash, self.effort.probe_steps, self.surrogate.targeted_margin)
+        )
 
-        def run(region: Region, goal: Tensor) -> Found:
-            walker = Momentum(region, region.centre.clone(), steps, size=2, memory=0.5)
-            model = self._surrogate.smoothed(0.75)
-            return search(model, walker, goal, targeted_margin, self._ledger.stop)
-
-        self._attack(goals[~self._proved[goals[:, 2], goals[:, 1]]], run)
+    def _dash(self, steps: int, loss: Loss, region: Region, goal: Tensor) -> Tensor:
+        walker = Momentum(region, region.centre.clone(), steps, size=2, memory=0.5)
+        return self._walk(self.surrogate.smoothed(_SMOOTH), walker, goal, loss)
 
     def _round(self, budget: Budget) -> None:
-        goals = self._nearest_pairs(budget.share)
-        for turn, opening in enumerate(_OPENINGS[: budget.restarts]):
-            copies = len(range(turn, budget.restarts, len(_OPENINGS)))
-            run = partial(self._anneal, opening=opening, steps=budget.steps // 3)
+        goals = self.standings.nearest_pairs(budget.share)
+        styles = [*[_FOR_STEPS] * self.surrogate.is_saturated, *_STYLES]
+        styles[1:1] = [_FOR_CODES] * self.surrogate.is_exposed
+        for turn, style in enumerate(styles[: budget.restarts]):
+            copies = len(range(turn, budget.restarts, len(styles)))
+            run = partial(self._anneal, style, budget.steps // 3)
             self._attack(goals.repeat(copies, 1), run, copies / budget.restarts)
 
-    def _anneal(self, region: Region, goal: Tensor, opening: float, steps: int) -> Found:
-        """Smooth gradients find the right basin; true ones then find its peak."""
-        surrogate, points = self._surrogate, region.random(self._generator)
-        for model, size, memory in (
-            (surrogate.smoothed(opening), 2.0, 0.5),
-            (surrogate.smoothed(0.375), 1.0, 0.3),
-            (surrogate.exact, 0.5, 0.3),
-        ):
-            walker = Momentum(region, points, steps, size, memory)
-            found = search(model, walker, goal, targeted_margin, self._ledger.stop)
-            points = found.points
-        return found
+    def _anneal(self, style: Style, steps: int, region: Region, goal: Tensor) -> Tensor:
+        """Smooth, noisy gradients find the best basin; true ones then find its peak."""
+        surrogate, points = self.surrogate, region.random(self.generator)
+        loss = surrogate.true_margin if style.on_true_scores else surrogate.targeted_margin
+        for smoothing, size, heat in zip(style.smoothing, (2, 1, 0.5), (1, 0.5, 0.2), strict=True):
+            model = surrogate.smoothed(smoothing) if smoothing else surrogate.exact
+            walker = Annealed(region, points, steps, size, 0.35, heat, self.generator)
+            points = self._walk(model, walker, goal, loss)
+        return points
 
-    def _encores(self) -> None:
-        for _ in range(self._effort.encores):
-            if not self._newly_broken:
+    def _last_rounds(self) -> None:
+        for _ in range(self.effort.most_last_rounds):
+            before = self.ledger.broken.sum()
+            self._round(self.effort.last_round)
+            if self.ledger.broken.sum() == before:
                 return
-            self._round(self._effort.rounds[-1])
 
     def _apgd(self) -> None:
-        budget, rivals = self._effort.apgd, self._surrogate.rivals
-
         def loss(scores: Tensor, goal: Tensor) -> Tensor:
-            return cross_entropy(scores[:, :rivals], goal)
+            return cross_entropy(self.surrogate.contest(scores, goal), goal)
 
-        def run(region: Region, goal: Tensor) -> Found:
-            walker = Apgd(region, region.random(self._generator), budget.steps)
-            found = search(self._surrogate.exact, walker, goal, loss, self._ledger.stop)
-            margins = probe(
-                self._surrogate.exact, found.points, goal, self._surrogate.margin, False
-            )
-            return found._replace(losses=margins[1])
-
-        self._attack(self._goals(self._nearest(budget.share)).repeat(budget.restarts, 1), run)
+        self._by_apgd(
+            self.standings.untargeted(self.standings.nearest(self.effort.apgd.share)), loss
+        )
 
     def _apgd_targeted(self) -> None:
-        budget = self._effort.apgd
+        self._by_apgd(
+            self.standings.nearest_pairs(self.effort.apgd.share), self.surrogate.targeted_margin
+        )
 
-        def run(region: Region, goal: Tensor) -> Found:
-            walker = Apgd(region, region.random(self._generator), budget.steps)
-            return search(self._surrogate.exact, walker, goal, targeted_margin, self._ledger.stop)
+    def _by_apgd(self, goals: Tensor, loss: Loss) -> None:
+        def run(region: Region, goal: Tensor) -> Tensor:
+            walker = Apgd(region, region.random(self.generator), self.effort.apgd.steps)
+            return self._walk(self.surrogate.exact, walker, goal, loss)
 
-        self._attack(self._nearest_pairs(budget.share).repeat(budget.restarts, 1), run)
+        self._attack(goals.repeat(self.effort.apgd.restarts, 1), run)
 
     def _fab(self, budget: Budget) -> None:
-        ledger = self._ledger
-        for rows in self._batches(self._nearest(budget.share)):
-            x, goal = self._whole.centre[rows], self._goals(rows)
-            fab(
-                self._model, x, goal, ledger.threat, steps=budget.steps, targets=3, stop=ledger.stop
+        def run(region: Region, goal: Tensor) -> Tensor:
+            x, threat = self.whole_region.centre[goal[:, 2]], self.ledger.threat
+            return fab(
+                self.model, x, goal, threat, steps=budget.steps, targets=3, stop=self.ledger.stop
             )
+
+        self._attack(self.standings.untargeted(self.standings.nearest(budget.share)), run)
 
     def _square(self) -> None:
-        budget = self._effort.square
-        nearest = self._nearest(budget.share)
+        budget = self.effort.square
+        nearest = self.standings.nearest(budget.share)
 
-        def run(region: Region, goal: Tensor) -> Found:
-            start = self._best[goal[:, 2]]
-            return self._query(
-                Square(region, budget.steps, self._generator, start, _FINE_SQUARES), goal
-            )
+        def run(region: Region, goal: Tensor) -> Tensor:
+            start = region.project(self.standings.best[goal[:, 2]])
+            walker = Square(region, budget.steps, self.generator, start, _FINE_SQUARES)
+            return self._walk(self.surrogate.exact, walker, goal, self.surrogate.margin)
 
-        self._attack(self._goals(nearest).repeat(budget.restarts, 1), run)
-        self._signs.square_wins.add(int(self._ledger.is_broken(nearest).sum()), len(nearest))
+        self._attack(self.standings.untargeted(nearest).repeat(budget.restarts, 1), run)
+        self.signs.square_wins.add(int(self.ledger.is_broken(nearest).sum()), len(nearest))
 
-    def _blind(self) -> None:
-        survivors = self._survivors()
-        if len(survivors) and not self._signs.unbreakable.tried:
-            self._check_gradients(survivors[: 2 * _FEWEST])
-        if self._signs.gradients_fail:
-            queries = self._effort.blind_queries
-            self._attack(
-                self._goals(survivors),
-                lambda region, goal: self._query(Square(region, queries, self._generator), goal),
-            )
+    def _without_gradients(self) -> None:
+        """Square on every survivor, if gradients have proved useless."""
+        goals = self.standings.untargeted(self.standings.survivors())
+        if len(goals) and not self.signs.unbreakable.tried:
+            self._check_gradients(goals[: min(2 * FEWEST, self.surrogate.rows)])
 
-    def _query(self, walker: Square, goal: Tensor) -> Found:
-        return search(
-            self._surrogate.exact, walker, goal, self._surrogate.margin, self._ledger.stop
-        )
+        def run(region: Region, goal: Tensor) -> Tensor:
+            walker = Square(region, self.effort.blind_queries, self.generator)
+            return self._walk(self.surrogate.exact, walker, goal, self.surrogate.margin)
 
-    def _check_gradients(self, rows: Tensor) -> None:
-        surrogate, labels = self._surrogate, self._labels[rows]
-        model, start = surrogate.smoothed(0.75), self._region[rows].random(self._generator)
-        flat = _count_flat(probe(model, start, labels, surrogate.margin)[2])
-        self._signs.still_flat.add(flat, len(rows))
-        anywhere = surrogate.narrow(self._ledger.threat.anywhere(self._whole.centre[rows]))
-        walker = Momentum(anywhere, anywhere.random(self._generator), 40, size=0.3, memory=0.5)
+        if self.signs.gradients_fail:
+            self._attack(goals, run)
+
+    def _check_gradients(self, goal: Tensor) -> None:
+        surrogate, samples = self.surrogate, goal[:, 2]
+        model, start = surrogate.smoothed(_SMOOTH), self.region[samples].random(self.generator)
+        flat = _count_flat(probe(model, start, goal, surrogate.margin)[2])
+        self.signs.still_flat.add(flat, len(goal))
 
         def fooled(points: Tensor, scores: Tensor, goal: Tensor) -> Tensor:
-            return misclassified(points, scores[:, -self._ledger.classes :], goal)
+            return misclassified(points, scores[:, -self.ledger.classes :], goal)
 
-        stopped = search(model, walker, labels, surrogate.margin, fooled).stopped
-        self._signs.unbreakable.add(int((~stopped).sum()), len(rows))
+        anywhere = surrogate.narrow(self.ledger.threat.anywhere(self.whole_region.centre[samples]))
+        walker = Momentum(anywhere, anywhere.centre.clone(), steps=40, size=0.3, memory=0.5)
+        stopped = search(model, walker, goal, surrogate.margin, fooled).stopped
+        self.signs.unbreakable.add(int((~stopped).sum()), len(goal))
+
+    def _walk(self, model: Model, walker: Walker, goal: Tensor, loss: Loss) -> Tensor:
+        return search(model, walker, goal, loss, self.ledger.stop).points
 
     def _attack(self, goals: Tensor, run: Run, share_of_stage: float = 1) -> None:
-        """Keeps each pair's best margin and each sample's best point."""
-        before, broken = self._best_margin.clone(), self._ledger.broken.sum()
-        waiting = goals
-        while len(waiting := waiting[~self._ledger.is_broken(waiting[:, 2])]):
-            goal, waiting = waiting[: self._surrogate.rows], waiting[self._surrogate.rows :]
-            self._keep_best(goal, run(self._region[goal[:, 2]], goal))
-            self._tick(share_of_stage * len(goal) / len(goals))
-        # The judge may differ a little from the surrogate, and fall where that did not.
-        nearest = self._nearest(0.1)
-        improved = nearest[self._best_margin[nearest] > before[nearest]]
-        self._ledger.offer(improved, self._best[improved])
-        self._newly_broken = self._ledger.broken.sum() - broken
-
-    def _keep_best(self, goal: Tensor, found: Found) -> None:
-        labels, targets, samples = goal.T
-        margins = found.losses.nan_to_num(-torch.inf, neginf=-torch.inf)
-        aimed = margins.masked_fill(targets == labels, -torch.inf)
-        self._pairs.view(-1).scatter_reduce_(
-            0, samples * self._pairs.shape[1] + targets, aimed, "amax"
-        )
-        order = margins.argsort(descending=True, stable=True)
-        rows = order[np.unique(samples[order].cpu().numpy(), return_index=True)[1]]
-        rows = rows[margins[rows] > self._best_margin[samples[rows]]]
-        self._best[samples[rows]] = found.points[rows]
-        self._best_margin[samples[rows]] = margins[rows]
-
-    def _goals(self, samples: Tensor, targets: Tensor | None = None) -> Tensor:
-        """An untargeted goal repeats its label."""
-        labels = self._labels[samples]
-        return torch.stack([labels, labels if targets is None else targets, samples], 1)
-
-    def _survivors(self) -> Tensor:
-        return self._samples[~(self._ledger.is_broken(self._samples) | self._settled)]
-
-    def _nearest(self, share: float) -> Tensor:
-        survivors = self._survivors()
-        return survivors[_top(self._best_margin[survivors], self._count(share))]
-
-    def _nearest_pairs(self, share: float) -> Tensor:
-        survivors = self._survivors()
-        margins = self._pairs[survivors]
-        rows, targets = margins.isfinite().nonzero().T
-        chosen = _top(margins[rows, targets], self._count(share))
-        return self._goals(survivors[rows[chosen]], targets[chosen])
-
-    def _count(self, share: float) -> int:
-        """Certified samples count, so that a certificate frees steps for the others."""
-        return max(math.ceil(share * int((~self._ledger.broken).sum())), _FEWEST)
-
-    def _batches(self, samples: Tensor) -> Iterator[Tensor]:
-        for rows in samples.split(self._surrogate.rows) if len(samples) else ():
-            yield rows
-            self._tick(len(rows) / len(samples))
-
-
-def _top(values: Tensor, count: int) -> Tensor:
-    return values.argsort(descending=True, stable=True)[:count]
+        standings, before, waiting = self.standings, self.standings.best_margins, goals
+        while len(waiting := waiting[~self.ledger.is_broken(waiting[:, 2])]):
+            goal, waiting = waiting[: self.surrogate.rows], waiting[self.surrogate.rows :]
+            points = run(self.region[goal[:, 2]], goal)
+            with torch.no_grad():
+                scores = self.surrogate.exact(points)
+            self.ledger.stop(points, scores, goal)
+            standings.record(goal[:, 2], points, self.surrogate.contest(scores, goal))
+            self.tick(share_of_stage * len(goal) / len(goals))
+        # A judge differs a little from the surrogate, and may fall where that did not.
+        nearest = standings.nearest(0.1)
+        improved = nearest[standings.best_margins[nearest] > before[nearest]]
+        self.ledger.offer(improved, standings.best[improved])
 
 
 def _count_flat(gradient: Tensor) -> int:

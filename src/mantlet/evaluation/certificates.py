@@ -17,6 +17,7 @@ from mantlet.network.torch_module import NetworkModule
 
 _VALUES_A_BATCH = 1 << 20
 _TRIAL_SAMPLES = 8
+_WORTHWHILE_YIELD = 0.12
 _COST_OF_A_VALUE = 40  # in multiplications: the passes over memory that each value takes
 
 
@@ -36,7 +37,7 @@ class Certifier:
 
         A sample is certified if all are negative; the label's own is minus infinity. Hidden values
         get interval bounds first. Then, for the samples nearest to a certificate and for as long
-        as it yields more, up to `work` multiplications a sample go into linear bounds on them.
+        as it yields well, up to `work` multiplications a sample go into linear bounds on them.
         """
         classes = self.module.network.classes
         everyone = torch.arange(len(labels), device=labels.device)
@@ -51,7 +52,7 @@ class Certifier:
         while len(waiting):
             rows, waiting = waiting[:size], waiting[size:]
             margins[rows] = margins[rows].minimum(self._bound(region[rows], labels[rows], neurons))
-            if not (margins[rows] < 0).all(1).any():
+            if (margins[rows] < 0).all(1).float().mean() < _WORTHWHILE_YIELD:
                 break
             size = max(min(2 * size, self._rows_a_batch // classes), _TRIAL_SAMPLES)
         return margins

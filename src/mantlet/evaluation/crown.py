@@ -105,11 +105,14 @@ class Crown:
             parts = [node.op.transposed(layer, rows, shapes[0])]
         elif isinstance(node.op, ops.Dense):
             parts = [rows @ layer.get_parameter("weight")]
+        elif isinstance(node.op, ops.Reshape):
+            parts = [rows.reshape(-1, *shapes[0])]
         else:  # the gradient of an affine function, anywhere, is its transpose
             with torch.enable_grad():
                 inputs = [rows.new_zeros((), requires_grad=True) for _ in shapes]
                 inputs = [x.expand(len(rows), *s) for x, s in zip(inputs, shapes, strict=True)]
-                parts = list(torch.autograd.grad(layer(*inputs), inputs, rows))
+                # A sum, since passing `rows` as the outputs' gradient makes PyTorch load SymPy.
+                parts = list(torch.autograd.grad((layer(*inputs) * rows).sum(), inputs))
         return [part.unflatten(0, weights.shape[:2]) for part in parts]
 
     def _relaxed(self, node: Node) -> tuple[Line, Line]:

@@ -18,8 +18,9 @@ class Effort:
     targets: int
     probe_steps: int
     rounds: tuple[Budget, ...]
-    encores: int
-    """How often the last round may run again, while it still breaks samples."""
+    last_round: Budget
+    most_last_rounds: int
+    """It runs again for as long as it breaks samples, up to this many times."""
     apgd: Budget
     square: Budget
     fab: Budget | None
@@ -33,8 +34,9 @@ EFFORTS: dict[str, Effort] = {
     "quick": Effort(
         targets=9,
         probe_steps=3,
-        rounds=(Budget(0.2, 18), Budget(0.02, 30, 3)),
-        encores=0,
+        rounds=(Budget(0.2, 18),),
+        last_round=Budget(0.03, 45, 2),
+        most_last_rounds=1,
         apgd=Budget(0.01, 20),
         square=Budget(0.01, 100),
         fab=None,
@@ -44,8 +46,9 @@ EFFORTS: dict[str, Effort] = {
     "default": Effort(
         targets=9,
         probe_steps=5,
-        rounds=(Budget(1, 21), Budget(0.15, 45, 4), Budget(0.03, 90, 12)),
-        encores=3,
+        rounds=(Budget(1, 21), Budget(0.15, 48, 3)),
+        last_round=Budget(0.025, 150, 9),
+        most_last_rounds=4,
         apgd=Budget(0.05, 100),
         square=Budget(0.03, 600, 2),
         fab=None,
@@ -55,8 +58,9 @@ EFFORTS: dict[str, Effort] = {
     "thorough": Effort(
         targets=30,
         probe_steps=30,
-        rounds=(Budget(3, 60, 2), Budget(0.5, 120, 10), Budget(0.1, 300, 30)),
-        encores=3,
+        rounds=(Budget(3, 60, 2), Budget(0.5, 150, 9)),
+        last_round=Budget(0.05, 600, 30),
+        most_last_rounds=4,
         apgd=Budget(0.25, 100, 5),
         square=Budget(0.1, 5000, 2),
         fab=Budget(0.05, 100),

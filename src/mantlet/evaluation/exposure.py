@@ -1,5 +1,6 @@
 """Finds what hides a network's gradients, and rewrites the network so that they show."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from mantlet.evaluation.intervals import LAYOUT
 from mantlet.network import ops
 from mantlet.network.graph import INPUT, Builder, Network, Node
 from mantlet.network.ops.base import op
-from mantlet.network.torch_module import NetworkModule
+from mantlet.network.torch_module import Layer, NetworkModule
 
 _MOVES = ops.Reshape | ops.Transpose
 _FLAT_TOLERANCE = 1e-5  # of a gate's whole rise: less than this counts as none
@@ -113,6 +114,8 @@ class Exposed:
     """Gives `rivals` exposed scores, whose first are the classes'. If those are not the true
     scores, the true ones follow."""
     rivals: int
+    ceiling: float
+    """No true score is higher, so a rival gains nothing beyond it."""
     findings: tuple[str, ...]
 
 
@@ -131,17 +134,29 @@ def expose(network: Network) -> Exposed:
         elif any(name in exposed for name in node.inputs):
             exposed[node.name] = builder.add(layer, *sources)
     last, rivals = network.nodes[-1], network.classes
+    floor, ceiling = _score_limits(network)
     if dropped:
         parts = [exposed[last.name], names[last.name]]
-        if last.name in dropped and isinstance(last.op, ops.Relu | ops.Clip):
+        if floor > -math.inf:
             # Sinking the label's score to the floor ties it with the rest: one more rival.
-            floor = last.op.low if isinstance(last.op, ops.Clip) else 0.0
-            if np.isfinite(floor):
-                level = ops.Dense(np.zeros((1, rivals), "f4"), np.full(1, floor, "f4"))
-                parts.insert(1, builder.add(level, parts[0]))
-                rivals += 1
+            level = ops.Dense(np.zeros((1, rivals), "f4"), np.full(1, floor, "f4"))
+            parts.insert(1, builder.add(level, parts[0]))
+            rivals += 1
         builder.add(ops.Concat(0), *parts)
-    return Exposed(builder.network(), rivals, findings)
+    return Exposed(builder.network(), rivals, ceiling, findings)
+
+
+def _score_limits(network: Network) -> tuple[float, float]:
+    """The floor and the ceiling that the last nodes put on every score; infinite if none."""
+    nodes, tail = {node.name: node for node in network.nodes}, list[ops.Op]()
+    name = network.nodes[-1].name
+    while name in nodes and (_squashes(nodes[name].op) or isinstance(nodes[name].op, ops.Affine)):
+        tail.insert(0, nodes[name].op)
+        name = nodes[name].inputs[0]
+    limits = torch.tensor([[-math.inf], [math.inf]]).expand(2, network.classes)
+    for layer in tail:
+        limits = Layer(layer, trainable=False)(limits)
+    return float(limits.min()), float(limits.max().nan_to_num(math.inf, math.inf))
 
 
 def _final_squashes(network: Network, gate: set[str]) -> tuple[set[str], tuple[str, ...]]:

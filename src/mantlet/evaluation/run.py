@@ -25,9 +25,9 @@ from mantlet.evaluation.result import (
     Example,
     wilson_interval,
 )
-from mantlet.evaluation.subject import DRAWS_A_STEP, VOTES, open_subject
+from mantlet.evaluation.subject import DRAWS_A_STEP, VOTES, Subject, best_device, open_subject
 from mantlet.evaluation.sweep import Outcome, Sweep
-from mantlet.network import as_module
+from mantlet.network import as_module, check_preprocessing
 from mantlet.output import MARK, check_file, new_file
 from mantlet.progress import log
 
@@ -75,17 +75,19 @@ def evaluate(
     named = [attack] if isinstance(attack, str) or callable(attack) else list(attack)
     dataset = load_data(data, bounds=bounds, limit=limit, fitting=False)
     threat = Threat(parse_eps(eps, dataset.domain, norm), norm, dataset.domain)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device, preprocessing = best_device(), dict[str, Any](scale=scale, mean=mean, std=std)
     full_precision = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-    with untouched(model, seed, device), full_precision:
-        subject = open_subject(model, compiled, dataset, scale=scale, mean=mean, std=std)
+    with untouched(None, seed, device) as generator, full_precision:
+        subject = open_subject(model, compiled, dataset, **preprocessing)
         dataset, test = subject.dataset, subject.dataset.test
-        threat = replace(threat, domain=dataset.domain)
-        chosen = choose(named, None if source is None else as_module(source, dataset))
-        generator = torch.Generator(subject.device).manual_seed(seed)
+        chosen = choose(named, None if source is None else _source(source, subject))
         sweep = Sweep(subject, EFFORTS[effort], not named, chosen, generator)
         found = _Found(keeps_all=save_adversarial is not None)
         outcome = sweep.run(threat, test, found.add)
+        clean_accuracy = float(outcome.correct.mean())
+        check_preprocessing(
+            subject.network or subject.module, dataset, clean_accuracy, **preprocessing
+        )
         points = _curve(sweep, threat, test, outcome) if curve else ()
     if save_adversarial is not None:
         found.save(save_adversarial)
@@ -99,7 +101,7 @@ def evaluate(
         samples=len(test),
         eps=threat.eps,
         norm=norm,
-        clean_accuracy=float(outcome.correct.mean()),
+        clean_accuracy=clean_accuracy,
         robust_accuracy=float(outcome.robust.mean()),
         robust_interval=wilson_interval(int(outcome.robust.sum()), len(test)),
         certified_accuracy=float(outcome.certified.mean()) if sweep.certifier else None,
@@ -114,6 +116,13 @@ def evaluate(
         seconds=time.monotonic() - started,
         examples=tuple(found.examples),
     )
+
+
+def _source(source: Any, subject: Subject) -> torch.nn.Module:
+    module = as_module(source, subject.dataset)
+    if (classes := getattr(module, "network", module).classes) != subject.classes:
+        raise InputError(f"the source has {classes} classes, and the model {subject.classes}")
+    return module.to(best_device())
 
 
 class _Found:

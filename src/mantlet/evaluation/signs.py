@@ -16,7 +16,7 @@ class Tally:
         self.met, self.tried = self.met + met, self.tried + tried
 
     def __bool__(self) -> bool:
-        return self.met > 0 and self.met >= self.limit * self.tried
+        return self.met > 1 and self.met >= self.limit * self.tried
 
 
 class Signs:

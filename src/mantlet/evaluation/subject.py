@@ -14,14 +14,27 @@ from torch import nn
 from mantlet.attacks.loop import Averaged
 from mantlet.attacks.threat import Ball, Region
 from mantlet.data import Dataset
-from mantlet.errors import InputError
+from mantlet.errors import CheckError, InputError
 from mantlet.evaluation.ledger import Judge
-from mantlet.network import Network, Runner, as_module, import_file, read_network, to_module
+from mantlet.network import (
+    Network,
+    Runner,
+    as_module,
+    import_file,
+    match_classes,
+    read_network,
+    to_module,
+)
+from mantlet.network.inputs import Preprocessing
 from mantlet.network.torch_module import NetworkModule
 from mantlet.progress import log
 
 DRAWS_A_STEP, VOTES = 8, 15
 _VALUES_A_BATCH = 1 << 18
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,6 @@ class Subject:
     """None for a module that has no graph."""
     judges: tuple[Judge, ...]
     classes: int
-    device: torch.device
     is_random: bool = False
 
     @property
@@ -54,11 +66,10 @@ class Subject:
 
 
 def open_subject(model: Any, compiled: Any, dataset: Dataset, **preprocessing: Any) -> Subject:
-    """A module must already be in evaluation mode."""
     if integer := _integer_model(model):
         if compiled is not None:
             raise InputError("the model is compiled already, so give no other compiled model")
-        if any(np.any(np.asarray(preprocessing[k]) != v) for k, v in _NO_PREPROCESSING.items()):
+        if not Preprocessing.of(**preprocessing).changes_nothing:
             raise InputError("a compiled model holds its own scale, mean and std: leave them out")
         subject = _of_network(read_network(integer.network, dataset), dataset, ())
     elif isinstance(model, str | os.PathLike):
@@ -69,19 +80,12 @@ def open_subject(model: Any, compiled: Any, dataset: Dataset, **preprocessing: A
     else:
         network = read_network(model, dataset, **preprocessing)
         subject = _of_network(network, dataset, _float_judge(Runner(network)))
-    if subject.dataset.classes > subject.classes:
-        raise InputError(
-            f"the data has {subject.dataset.classes} classes, and the model {subject.classes}"
-        )
     if compiled is not None and not (integer := _integer_model(compiled)):
         raise InputError(f"{compiled} is not a folder that compile wrote")
     if not integer:
         return subject
     judge = Judge("integer", integer.predict, partial(round_towards, integer.coding))
     return replace(subject, judges=(judge, *subject.judges))
-
-
-_NO_PREPROCESSING = {"scale": 1, "mean": 0, "std": 1}
 
 
 def round_towards(coding: Any, clean: NDArray, points: NDArray) -> NDArray:
@@ -105,37 +109,32 @@ def _integer_model(model: Any) -> Any:
 
 
 def _of_network(network: Network, dataset: Dataset, judges: tuple[Judge, ...]) -> Subject:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dataset = dataset.numbered_as(network.class_names)
-    return Subject(dataset, to_module(network).to(device), network, judges, network.classes, device)
+    module, dataset = to_module(network).to(best_device()), match_classes(network, dataset)
+    return Subject(dataset, module, network, judges, network.classes)
 
 
 def _of_module(model: nn.Module, dataset: Dataset, preprocessing: dict[str, Any]) -> Subject:
     """The module itself judges, even where its graph is what gets attacked and bounded."""
-    module = as_module(model, dataset, **preprocessing)
-    device = next((t.device for t in model.state_dict().values()), torch.device("cpu"))
+    module: Any = as_module(model, dataset, allow_random=True, **preprocessing).to(best_device())
 
     @torch.no_grad()
     def scores(x: NDArray) -> NDArray:
         parts = torch.tensor(x).split(max(1, _VALUES_A_BATCH // x[0].size))
-        return torch.cat([module(part.to(device)).float().cpu() for part in parts]).numpy()
+        return torch.cat([module(part.to(best_device())).cpu() for part in parts]).numpy()
 
-    first, second = (scores(dataset.test.x[:16]) for _ in range(2))
-    classes = first.shape[1]
-    if not np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
+    def votes(x: NDArray) -> NDArray:
+        return np.sum([np.eye(module.classes)[_labels(scores, x)] for _ in range(VOTES)], axis=0)
 
-        def majority(x: NDArray) -> NDArray:
-            votes = sum(np.eye(classes)[_labels(scores, x)] for _ in range(VOTES))
-            return np.argmax(votes, axis=1)
-
-        judges = (Judge("float", majority),)
-        return Subject(dataset, Averaged(module, DRAWS_A_STEP), None, judges, classes, device, True)
-    judges = _float_judge(scores)
+    matched = match_classes(module, dataset)
+    if module.is_random:
+        averaged = Averaged(module, DRAWS_A_STEP)
+        return Subject(matched, averaged, None, _float_judge(votes), module.classes, is_random=True)
     try:
-        return _of_network(read_network(model, dataset, **preprocessing), dataset, judges)
-    except InputError as error:
+        network = read_network(model, dataset, **preprocessing)
+    except (InputError, CheckError) as error:
         log.info("The module is attacked as it is, and gets no certificate: %s", error)
-        return Subject(dataset, module, None, judges, classes, device)
+        return Subject(matched, module, None, _float_judge(scores), module.classes)
+    return _of_network(network, dataset, _float_judge(scores))
 
 
 def _float_judge(run: Any) -> tuple[Judge]:

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from mantlet.attacks.loop import Model, probe
-from mantlet.attacks.losses import margin
+from mantlet.attacks.losses import labels_of, margin, targeted_margin
 from mantlet.attacks.threat import Ball, Region, Threat
 from mantlet.evaluation.exposure import Window, expose, gate_of, soften
 from mantlet.evaluation.kernels import has_fast_bfloat16, in_bfloat16, streamlined
@@ -17,6 +17,7 @@ from mantlet.network import Network, ops, to_module
 _VALUES_A_BATCH = 1 << 19  # in the largest layer: a step then stays in the processor's caches
 _MOST_ROWS = 512
 _GPU_FACTOR = 32
+_SATURATED = 0.25
 _WORTH_BFLOAT16 = 200_000  # multiplications a sample
 _BFLOAT16_LOSS = 0.05  # the share of one step's gain that its rounding may cost, or misreport
 
@@ -35,12 +36,15 @@ class Surrogate:
         self._network: Network | None = None
         self._window: Window | None = None
         self._smoothed: dict[float, Model] = {}
-        self.rivals = subject.classes
+        self.rivals, self.is_exposed = subject.classes, False
+        self._ceiling = math.inf
         self.findings: list[str] = []
         largest = 8 * trial[0].numel()
         if network := subject.network:
             exposed = expose(network)
             self._network, self.rivals = streamlined(exposed.network), exposed.rivals
+            self._ceiling = exposed.ceiling
+            self.is_exposed = exposed.network.classes > network.classes
             self.findings += exposed.findings
             largest = max(map(math.prod, network.shapes.values()))
             if gate_of(network):
@@ -69,8 +73,38 @@ class Surrogate:
             self._smoothed[share] = self._runnable(network, self._bfloat16_serves)
         return self._smoothed[share]
 
+    def contest(self, scores: Tensor, goal: Tensor) -> Tensor:
+        """The scores to attack. Where they saturate, only lowering the label's can still help."""
+        scores = scores[:, : self.rivals]
+        if self._ceiling == math.inf:
+            return scores
+        labels = labels_of(goal)[:, None]
+        return scores.clamp(max=self._ceiling).scatter(1, labels, scores.gather(1, labels))
+
     def margin(self, scores: Tensor, goal: Tensor) -> Tensor:
-        return margin(scores[:, : self.rivals], goal)
+        return margin(self.contest(scores, goal), goal)
+
+    def targeted_margin(self, scores: Tensor, goal: Tensor) -> Tensor:
+        return targeted_margin(self.contest(scores, goal), goal)
+
+    def true_margin(self, scores: Tensor, goal: Tensor) -> Tensor:
+        """Towards the goal's target, by the true scores. It needs a smoothed form's gradients."""
+        classes = self._subject.classes
+        true = torch.cat([scores[:, -classes:], scores[:, classes : self.rivals]], 1)
+        return targeted_margin(true, goal)
+
+    @cached_property
+    def is_saturated(self) -> bool:
+        """Whether hidden layers give a far smaller gradient than they do when smoothed."""
+        exact, smooth = (
+            probe(model, self._probes, self._labels, self.margin)[2]
+            .flatten(1)
+            .abs()
+            .sum(1)
+            .median()
+            for model in (self.exact, self.smoothed(0.75))
+        )
+        return bool(exact < _SATURATED * smooth)
 
     def _open_gate(self, network: Network, threat: Threat, trial: Tensor) -> None:
         everywhere = threat.anywhere(trial[:1])

@@ -52,7 +52,7 @@ class Sweep:
     def certifier(self) -> Certifier | None:
         network = self.subject.network
         return (
-            None if not network or unbounded(network) else Certifier(network, self.subject.device)
+            None if not network or unbounded(network) else Certifier(network, self.generator.device)
         )
 
     def run(
@@ -65,7 +65,9 @@ class Sweep:
         progress = Progress(f"Attacking at eps {threat.eps:.4g}", len(split))
         x, y = self._tensors(split[:_TRIAL_SAMPLES])
         surrogate = Surrogate(self.subject, threat, x, y, self.generator)
-        outcome.findings = surrogate.findings if self.with_cascade else []
+        if self.with_cascade:
+            saturated = "Hidden layers saturate: attacked through widely smoothed gradients."
+            outcome.findings = surrogate.findings + [saturated] * surrogate.is_saturated
         for rows in _batches(split):
             part = split[rows]
             ledger = Ledger(self.subject.judges, threat, part.x, part.y, self.subject.classes)
@@ -93,7 +95,9 @@ class Sweep:
     ) -> NDArray[np.bool_]:
         """Gives the samples that are certified."""
         subject, threat = self.subject, ledger.threat
-        proved = torch.zeros(len(part), subject.classes, dtype=torch.bool, device=subject.device)
+        proved = torch.zeros(
+            len(part), subject.classes, dtype=torch.bool, device=self.generator.device
+        )
         name, share_left = "", 1.0
 
         def tick(share: float) -> None:
@@ -108,7 +112,7 @@ class Sweep:
             if (
                 cascade and subject.is_float_alone
             ):  # a certificate says nothing of the integer model
-                cascade.skip(proved)
+                cascade.standings.rule_out(proved)
 
         cascade, stages = None, list[Stage]([(_CERTIFICATES, certify)])
         if self.with_cascade and threat.eps:
@@ -139,7 +143,7 @@ class Sweep:
         return self.certifier.margins(threat.around(x), y, self.effort.certificate_work) < 0
 
     def _tensors(self, part: Split) -> tuple[Tensor, Tensor]:
-        device = self.subject.device
+        device = self.generator.device
         return torch.tensor(part.x, device=device), torch.tensor(part.y, device=device)
 
 
