@@ -58,8 +58,10 @@ def write_all(folder, count):
 
 
 def read(path, limit):
-    output = subprocess.check_output([sys.executable, "-c", READ, path, str(limit)])
-    return "{:6.2f} s {:5.0f} MB".format(*map(float, output.split()))
+    """The better of two runs: a virtual machine is slow to hand out memory for the first time."""
+    command = [sys.executable, "-c", READ, path, str(limit)]
+    runs = [tuple(map(float, subprocess.check_output(command).split())) for _ in range(2)]
+    return "{:6.2f} s {:5.0f} MB".format(*min(runs))
 
 
 if __name__ == "__main__":

@@ -129,10 +129,6 @@ def test_names_follow_the_model():
         data.numbered_as(["cat", "dog"])
 
 
-def test_grey_in_colour():
-    assert_holds(all_test(GREY, Y).in_colour().test, GREY.repeat(3, axis=1), Y)
-
-
 def test_bounds_from_real_training_data():
     x, y = load_wine(return_X_y=True)
     with pytest.raises(InputError, match="cannot be pixels"):

@@ -117,18 +117,15 @@ class Dataset:
             )
         log.info("Classes are matched to the model's by name.")
         numbers = np.array(found)
-        renumbered = self._mapped(lambda split: replace(split, y=numbers[split.y]))
-        return replace(renumbered, class_names=tuple(names), class_count=len(names))
 
-    def in_colour(self) -> "Dataset":
-        """Grey images as three equal channels, for a model that takes colour."""
-        coloured = self._mapped(lambda split: replace(split, x=split.x.repeat(3, axis=1)))
-        return replace(coloured, domain=Domain.pixels((3, *self.shape[1:])))
+        def renumbered(split: Split) -> Split:
+            return replace(split, y=numbers[split.y])
 
-    def _mapped(self, change: Callable[[Split], Split]) -> "Dataset":
         return replace(
             self,
-            read_train=lambda: change(self.train),
-            read_test=lambda: change(self.test),
-            read_first=lambda count: change(self.limited(count).test),
+            read_train=lambda: renumbered(self.train),
+            read_test=lambda: renumbered(self.test),
+            read_first=lambda count: renumbered(self.limited(count).test),
+            class_names=tuple(names),
+            class_count=len(names),
         )
