@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -50,8 +49,7 @@ def test_the_file_is_standard_onnx_with_unchanged_logits(guarded, network, digit
     logits, score, flag = outputs(path, digits.test.x)
     np.testing.assert_allclose(logits, Runner(network)(digits.test.x), atol=1e-5)
     np.testing.assert_array_equal(flag, score > result.threshold)
-    record = json.loads({entry.key: entry.value for entry in model.metadata_props}["mantlet_guard"])
-    assert record["threshold"] == result.threshold
+    assert mantlet.inspect(path).provenance["guard"]["threshold"] == result.threshold
     assert outputs(path, digits.test.x[:1])[2].shape == (1,)
 
 
@@ -98,7 +96,7 @@ def test_a_guarded_model_can_be_guarded_again(guarded, digits):
 
 def test_a_foreign_convolutional_model(shared):
     path = shared / "models/zoo_mnist8_cntk.onnx"
-    result = mantlet.guard(path, demo_digits(), 0.3, scale=255, limit=300)
+    result = mantlet.guard(path, demo_digits(), 0.3, limit=300)
     assert result.false_alarms < 0.1
     assert min(found.detection_rate for found in result.detection) > 0.95
 

@@ -1,12 +1,12 @@
 """The `mantlet` command. Each subcommand is the function of its name in the module of its name."""
 
+import gc
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -34,7 +34,11 @@ CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 def main() -> NoReturn:
     # A terminated run unwinds as Ctrl-C does, so that it removes its scratch files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    # Sweeping PyTorch's objects, as they load and again at exit, costs each command 0.4 s.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -78,8 +82,7 @@ def _app() -> App:
         default_parameter=Parameter(negative=()),
     )
     for place, name in enumerate(COMMANDS):
-        if find_spec(f"{__name__}.{name}"):
-            app.command(getattr(import_module(f"{__name__}.{name}"), name), sort_key=place)
+        app.command(getattr(import_module(f"{__name__}.{name}"), name), sort_key=place)
     return app
 
 

@@ -26,3 +26,5 @@ def predict(
     )
     save_json(json, result)
     say(f"Accuracy {result.accuracy:.2%} on {result.samples:,} test samples")
+    if result.flags is not None:
+        say(f"The detector flags {result.flags.mean():.2%} of them")

@@ -18,11 +18,12 @@ from mantlet.detection.detectors import KINDS
 from mantlet.detection.evidence import Evidence, with_noise
 from mantlet.detection.selection import Member, joint_score, select
 from mantlet.network import Network, save, to_onnx
+from mantlet.network.inputs import Numbers
 from mantlet.output import check_file
 from mantlet.progress import log
-from mantlet.results import NOT_IN_JSON, plain
+from mantlet.results import NOT_IN_JSON
 from mantlet.training.holdout import hold_out
-from mantlet.training.inputs import Numbers, positive_eps, read_model
+from mantlet.training.inputs import positive_eps, read_model
 
 FALSE_ALARMS = 0.05
 LIMITS = (
@@ -112,7 +113,7 @@ def guard(
         for m in team
     )
     record = {"eps": threat.eps, "false_alarms": false_alarms, "seed": seed, "detectors": parts}
-    fused = graph.fuse(network, score, threshold, plain(record))
+    fused = graph.fuse(network, score, threshold, record)
 
     def scores_of(x: NDArray) -> NDArray:
         return graph.run(fused, network, [graph.SCORE], x)[0] if len(x) else np.empty(0)

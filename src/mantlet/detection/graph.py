@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from mantlet.network import INPUT, Network, to_onnx
 from mantlet.network.onnx_writer import Emitter
 from mantlet.network.runner import open_session
 
-SCORE, FLAG, GUARD = "score", "flag", "mantlet_guard"
+SCORE, FLAG = "score", "flag"
 _VALUES_A_BATCH = 1 << 20
 
 Formula = Callable[[Emitter], str]
@@ -50,7 +49,8 @@ def run(model: ModelProto, network: Network, names: Sequence[str], x: NDArray) -
 
 def fuse(network: Network, score: Formula, threshold: float, record: Mapping) -> ModelProto:
     """The network's own graph, with the outputs `score` and `flag` after `logits`."""
-    model, emitter = to_onnx(network), Emitter(network.shapes)
+    provenance = {**network.provenance, "guard": {"threshold": threshold, **record}}
+    model, emitter = to_onnx(replace(network, provenance=provenance)), Emitter(network.shapes)
     flat = emitter.node("Reshape", score(emitter), emitter.integers(-1))
     # Not `Greater`: a score that is NaN must raise the flag.
     flag = emitter.node("Not", emitter.node("LessOrEqual", flat, threshold))
@@ -59,7 +59,6 @@ def fuse(network: Network, score: Formula, threshold: float, record: Mapping) ->
         emitter.nodes.append(helper.make_node("Identity", [source], [name], name))
         outputs.append(helper.make_tensor_value_info(name, kind, ["batch"]))
     _attach(model, emitter, outputs)
-    model.metadata_props.add(key=GUARD, value=json.dumps({"threshold": threshold, **record}))
     return model
 
 

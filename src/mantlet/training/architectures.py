@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.data import Dataset
+from mantlet.data import Dataset, Domain
 from mantlet.errors import InputError
+from mantlet.masking import footprint
 from mantlet.network import Builder, Network
 from mantlet.network.ops import Affine, AveragePool, Dense, Op, Relu, Reshape, Sigmoid, Tanh
+from mantlet.progress import log
 from mantlet.training.holdout import hold_out
 
 DEFAULT_DEVICE = "stm32f407"
@@ -50,8 +52,13 @@ def mlp(dataset: Dataset, design: Design) -> Network:
     def of_width(width: int) -> Network:
         return _dense(deepcopy(stem), (width, max(width * 3 // 16 * 4, 8)), dataset, design)
 
-    place = bisect_left(_WIDTHS, True, key=lambda width: _fits(of_width(width), design.device))
-    return of_width(_WIDTHS[min(place, len(_WIDTHS) - 1)])
+    place = bisect_left(
+        _WIDTHS, True, key=lambda w: _fits(of_width(w), dataset.domain, design.device)
+    )
+    if place == len(_WIDTHS):
+        log.warning("On samples of this size, no masked network fits the %s.", design.device)
+        return of_width(_WIDTHS[0])
+    return of_width(_WIDTHS[place])
 
 
 ARCHITECTURES: dict[str, Callable[[Dataset, Design], Network]] = {"mlp": mlp}
@@ -71,8 +78,12 @@ def without_standardiser(network: Network) -> Network:
     return replace(network, nodes=tuple(nodes))
 
 
-def _fits(network: Network, device: str) -> bool:
-    return network.parameters < 22500
+def _fits(network: Network, domain: Domain, device: str) -> bool:
+    try:
+        footprint(network, None, device, domain)
+    except InputError:
+        return False
+    return True
 
 
 def _stem(dataset: Dataset, pool: bool) -> Builder:

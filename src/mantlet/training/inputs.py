@@ -1,13 +1,13 @@
 """Arguments that `train`, `guard` and `harden` read in the same way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from mantlet.data import Dataset, Domain, parse_eps
 from mantlet.errors import InputError
-from mantlet.network import Network, read_network
+from mantlet.network import Network, check_preprocessing, read_with_data
+from mantlet.network.inputs import Numbers
 
-Numbers = float | Sequence[float]
 Entry = TypeVar("Entry")
 
 
@@ -21,8 +21,10 @@ def positive_eps(eps: float | str, domain: Domain) -> float:
 def read_model(
     model: Any, dataset: Dataset, *, scale: float, mean: Numbers, std: Numbers
 ) -> tuple[Network, Dataset]:
-    network = read_network(model, dataset, scale=scale, mean=mean, std=std)
-    return network, dataset.numbered_as(network.class_names)
+    """Warns, before any work, of a model that seems to need other preprocessing."""
+    network, dataset = read_with_data(model, dataset, scale=scale, mean=mean, std=std)
+    check_preprocessing(network, dataset, scale=scale, mean=mean, std=std, split=dataset.train)
+    return network, dataset
 
 
 def chosen(option: str, name: str, entries: Mapping[str, Entry]) -> Entry:

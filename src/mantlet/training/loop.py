@@ -10,7 +10,8 @@ from torch import Generator, Tensor, nn
 from mantlet.attacks import Threat, pgd
 from mantlet.data import Split
 from mantlet.errors import CheckError
-from mantlet.network import Network, NetworkModule, to_module
+from mantlet.network import Network, to_module
+from mantlet.network.torch_module import NetworkModule
 from mantlet.progress import Progress
 from mantlet.results import NOT_IN_JSON
 from mantlet.training.defences import Batch, Defence

@@ -12,13 +12,14 @@ from mantlet.attacks import Threat
 from mantlet.data import Bounds, Dataset, load_data, parse_eps
 from mantlet.errors import InputError
 from mantlet.network import Network, save
+from mantlet.network.inputs import Numbers, Preprocessing
 from mantlet.output import check_file
 from mantlet.progress import log
 from mantlet.results import NOT_IN_JSON
 from mantlet.training.architectures import ACTIVATIONS, ARCHITECTURES, Design, without_standardiser
 from mantlet.training.defences import DEFENCES
 from mantlet.training.holdout import hold_out
-from mantlet.training.inputs import Numbers, chosen, positive_eps, read_model
+from mantlet.training.inputs import chosen, positive_eps, read_model
 from mantlet.training.loop import Checkpoint, Trainer
 from mantlet.training.schedule import Budget, Schedule
 
@@ -85,7 +86,7 @@ def train(
 
 
 def refuse_preprocessing(scale: float, mean: Numbers, std: Numbers) -> None:
-    if scale != 1 or np.any(mean) or np.any(np.not_equal(std, 1)):
+    if not Preprocessing.of(scale, mean, std).changes_nothing:
         raise InputError("--scale, --mean and --std describe a model of yours, and none was given")
 
 

@@ -1,0 +1,145 @@
+"""`harden` and `demo`: every stage in order, into one folder that appears whole or not at all."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mantlet import masking
+from mantlet.data import Bounds, Dataset, demo_digits, load_data
+from mantlet.detection import FALSE_ALARMS, check_false_alarms, guard
+from mantlet.evaluation import evaluate
+from mantlet.network import Network, save
+from mantlet.network.inputs import Numbers
+from mantlet.output import check_folder, new_folder
+from mantlet.pipeline.origin import Origin, command_line, name_of
+from mantlet.progress import log
+from mantlet.report import Hardening, judge, render
+from mantlet.results import to_json
+from mantlet.side_channel.assessment import check_traces, leakage
+from mantlet.training.architectures import DEFAULT_DEVICE, Design
+from mantlet.training.inputs import positive_eps, read_model
+from mantlet.training.run import fit, new_network, refuse_preprocessing
+from mantlet.training.schedule import Budget
+
+DEMO_EPS = 0.1
+_CURVE_SAMPLES = 500
+
+
+def harden(
+    model: Any = None,
+    *,
+    data: Any,
+    eps: float | str,
+    out: str | Path,
+    device: str | None = None,
+    epochs: float | None = None,
+    minutes: float | None = None,
+    false_alarms: float = FALSE_ALARMS,
+    max_loss: float | None = None,
+    traces: int | None = None,
+    bounds: Bounds = None,
+    limit: int | None = None,
+    scale: float = 1.0,
+    mean: Numbers = 0.0,
+    std: Numbers = 1.0,
+    seed: int = 0,
+) -> Hardening:
+    """Trains, compiles, evaluates, guards and leak-tests a model, and writes it all to `out`.
+
+    Without `model` it trains a new network that fits `device`, by default an STM32F407. A leak
+    raises nothing: see `leakage.leaks` in the result.
+    """
+    command = command_line(harden, locals())
+    origin = Origin(command, None if model is None else name_of(model), name_of(data), seed)
+    budget = Budget(epochs, minutes)
+    check_folder(out)
+    device = device and masking.find_device(device).name
+    dataset = load_data(data, bounds=bounds, limit=limit)
+    radius = positive_eps(eps, dataset.domain)
+    if model is None:
+        refuse_preprocessing(scale, mean, std)
+        job = _new_job(dataset, radius, device or DEFAULT_DEVICE, seed)
+    else:
+        network, dataset = read_model(model, dataset, scale=scale, mean=mean, std=std)
+        job = _Job(network, dataset, radius, device, is_fresh=False, seed=seed)
+    job = replace(job, budget=budget, false_alarms=false_alarms, max_loss=max_loss, traces=traces)
+    return job.run(out, origin)
+
+
+def demo(out: str | Path, *, seed: int = 0) -> Hardening:
+    """`harden` on the bundled digits, at eps 0.1."""
+    origin = Origin(command_line(demo, locals()), None, "the bundled MNIST digits", seed)
+    return _new_job(demo_digits(), DEMO_EPS, DEFAULT_DEVICE, seed).run(out, origin)
+
+
+def _new_job(dataset: Dataset, eps: float, device: str, seed: int) -> "_Job":
+    network = new_network(dataset, "mlp", Design(device=device, seed=seed))
+    return _Job(network, dataset, eps, device, is_fresh=True, seed=seed)
+
+
+@dataclass(frozen=True)
+class _Job:
+    network: Network
+    dataset: Dataset
+    eps: float
+    device: str | None
+    is_fresh: bool
+    seed: int
+    budget: Budget = field(default_factory=Budget)
+    false_alarms: float = FALSE_ALARMS
+    max_loss: float | None = None
+    traces: int | None = None
+
+    def run(self, out: str | Path, origin: Origin) -> Hardening:
+        target = self._check()
+        firmware = f"firmware/{target}"
+        shipped = "model.onnx", "guarded.onnx", f"{firmware}/firmware.elf"
+        with new_folder(out, (*shipped, "report.html", "report.json")) as folder:
+            dataset, eps, seed = self.dataset, self.eps, self.seed
+            log.info("[1/5] Training against attacks")
+            training = fit(
+                self.network, dataset, eps, "adv", self.budget, is_fresh=self.is_fresh, seed=seed
+            )
+            network = training.network
+            save(network, folder / "model.onnx")
+
+            log.info("[2/5] Compiling to masked firmware")
+            integer = masking.quantise(network, dataset, max_loss=self.max_loss)
+            host = masking.build(integer, folder / "firmware/host", target="host")
+            built = masking.build(integer, folder / firmware, target=target, device=self.device)
+
+            log.info("[3/5] Attacking the compiled model")
+            attack = partial(evaluate, network, dataset, eps, compiled=integer, seed=seed)
+            evaluation, sweep = attack(), attack(limit=_CURVE_SAMPLES, curve=True)
+
+            log.info("[4/5] Fitting the detector")
+            guarded = guard(network, dataset, eps, false_alarms=self.false_alarms, seed=seed)
+            save(guarded.model, folder / "guarded.onnx")
+
+            log.info("[5/5] Testing the firmware for leaks")
+            tested = leakage(folder / firmware, self.traces, seed=seed)
+
+            result = Hardening(
+                verdicts=judge(evaluation, guarded, built, tested),
+                training=training,
+                evaluation=evaluation,
+                sweep=sweep,
+                guard=guarded,
+                firmware=built,
+                host_firmware=host,
+                leakage=tested,
+                run=origin.finished(folder, shipped),
+            )
+            (folder / "report.json").write_text(to_json(result))
+            (folder / "report.html").write_text(render(result, dataset), encoding="utf-8")
+        return result
+
+    def _check(self) -> str:
+        """Whatever would stop a later stage, before the first has spent time. Gives the target."""
+        check_traces(self.traces)
+        check_false_alarms(self.false_alarms, len(self.dataset.train))
+        self.dataset.test  # noqa: B018 (a damaged file shows only when it is decoded)
+        target = masking.find_device(self.device).target if self.device else "cortex-m4"
+        masking.footprint(self.network, target, self.device, self.dataset.domain)
+        return target

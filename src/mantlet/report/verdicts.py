@@ -1,0 +1,79 @@
+"""Each stage's result in a sentence, for the terminal, the page and the JSON alike."""
+
+from mantlet.detection import Guard
+from mantlet.evaluation import Evaluation
+from mantlet.masking import DEVICES, Firmware
+from mantlet.report.record import State, Verdict
+from mantlet.side_channel.findings import Leakage
+
+
+def judge(
+    evaluation: Evaluation, guard: Guard, firmware: Firmware, leakage: Leakage
+) -> tuple[Verdict, ...]:
+    return _attacks(evaluation), _detection(guard), _power(leakage), _size(firmware)
+
+
+def percent(share: float | None) -> str:
+    """Only all is 100%, and only none is 0%."""
+    if share is None:
+        return "-"
+    return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
+def kilobytes(size: int) -> str:
+    return f"{size / 1024:,.1f} KB"
+
+
+def _attacks(evaluation: Evaluation) -> Verdict:
+    guessing = max(group.samples for group in evaluation.classes) / evaluation.samples
+    is_weak = evaluation.robust_accuracy <= guessing
+    return Verdict(
+        "Crafted inputs",
+        "limited" if is_weak else "measured",
+        f"{percent(evaluation.robust_accuracy)} right under attack",
+        f"The compiled model gets {percent(evaluation.clean_accuracy)} of "
+        f"{evaluation.samples:,} test samples right. The attacker may move every value by "
+        f"{evaluation.eps:.4g}."
+        + is_weak
+        * " Under attack it does no better than always naming the commonest class.",
+    )
+
+
+def _detection(guard: Guard) -> Verdict:
+    rates = [found.detection_rate for found in guard.detection if found.detection_rate is not None]
+    ends = dict.fromkeys(percent(pick(rates)) for pick in (min, max) if rates)
+    return Verdict(
+        "Detection",
+        "limited",
+        f"{' to '.join(ends)} of attacks flagged" if rates else "No successful attack to detect",
+        f"Only attacks that fooled the model count. {percent(guard.false_alarms)} of clean samples "
+        "are flagged too. An attacker who knows the detector is not covered, and the firmware "
+        "does not contain it.",
+    )
+
+
+_LEAK_WORDS: dict[bool | None, tuple[State, str]] = {
+    False: ("passed", "No first-order leak in simulation"),
+    True: ("failed", "The firmware leaks"),
+    None: ("inconclusive", "The leak test gave no answer"),
+}
+
+
+def _power(leakage: Leakage) -> Verdict:
+    flagged = all(control.leaks for control in leakage.controls.values())
+    control = " The control without randomness was flagged, as it must be." * flagged
+    return Verdict("Power analysis", *_LEAK_WORDS[leakage.leaks], leakage.verdict + control)
+
+
+def _size(firmware: Firmware) -> Verdict:
+    ram, flash = firmware.ram_bytes + firmware.stack_bytes, firmware.flash_bytes
+    needs = (
+        f"The masked {firmware.target} firmware takes {kilobytes(ram)} of RAM, stack included, "
+        f"and {kilobytes(flash)} of flash."
+    )
+    if firmware.device is None or firmware.device_ram_bytes is None:
+        headline = f"Needs {kilobytes(ram)} of RAM"
+        return Verdict("Device", "measured", headline, f"{needs} No --device was named.")
+    part = f"the {firmware.device.upper()}" if firmware.device in DEVICES else firmware.device
+    spare = f"That leaves {kilobytes(firmware.device_ram_bytes - ram)} of RAM for the application."
+    return Verdict("Device", "passed", f"Fits {part}", f"{needs} {spare}")
