@@ -14,6 +14,7 @@ _HOMES = {
     "predict": "pipeline",
     "compile": "masking",
     "leakage": "side_channel",
+    "cpa": "side_channel",
     "tvla": "side_channel",
     "evaluate": "evaluation",
     "train": "training",

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mantlet.errors import InputError
+from mantlet.masking import open_compiled
 from mantlet.progress import Progress, log
 from mantlet.side_channel import plan
 from mantlet.side_channel.campaign import Crew, Experiment, on_inputs, on_weights, split
@@ -17,7 +18,7 @@ from mantlet.side_channel.plan import Plan
 from mantlet.side_channel.simulator.machine import Divergence
 from mantlet.side_channel.simulator.program import Span
 from mantlet.side_channel.statistics import threshold
-from mantlet.side_channel.subject import Device, Subject, read_subject
+from mantlet.side_channel.subject import Device, Subject, subject_of
 from mantlet.side_channel.survey import Survey, survey
 from mantlet.side_channel.windows import COHORTS, FIXED_VALUES
 
@@ -46,8 +47,7 @@ def leakage(
         order: 2 tests pairs of points, which two shares are not meant to withstand.
         noise: The standard deviation of Gaussian noise on each sample, in bits.
     """
-    if traces is not None and not (isinstance(traces, Integral) and int(traces) in _TRACES):
-        raise InputError(f"traces must be from {_TRACES[0]} to {_TRACES[-1]:,}, not {traces}")
+    check_traces(traces)
     if seconds is not None and (traces is not None or order == 2):
         raise InputError("a time budget goes with neither a number of traces nor second order")
     if seconds is not None and not 0 < seconds < math.inf:
@@ -57,8 +57,18 @@ def leakage(
     if not 0 <= noise <= 1e6:
         raise InputError(f"noise must be from 0 to 1,000,000 bits, not {noise}")
     return assess(
-        read_subject(folder), traces, seconds=seconds, order=order, noise=noise, seed=seed
+        subject_of(open_compiled(folder)),
+        traces,
+        seconds=seconds,
+        order=order,
+        noise=noise,
+        seed=seed,
     )
+
+
+def check_traces(traces: int | None) -> None:
+    if traces is not None and not (isinstance(traces, Integral) and int(traces) in _TRACES):
+        raise InputError(f"traces must be from {_TRACES[0]} to {_TRACES[-1]:,}, not {traces}")
 
 
 def assess(

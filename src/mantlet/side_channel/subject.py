@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mantlet.errors import InputError
+from mantlet.masking import Compiled
 from mantlet.side_channel.simulator.machine import BUFFERS, Machine, Memory
 from mantlet.side_channel.simulator.micro import BLOCK
 from mantlet.side_channel.simulator.program import Program, Span
@@ -47,14 +47,11 @@ class Subject:
     """The label that the firmware must give for one input's codes."""
 
 
-def read_subject(folder: str | Path) -> Subject:
-    from mantlet.masking import open_compiled
-
-    compiled = open_compiled(folder)
+def subject_of(compiled: Compiled) -> Subject:
     firmware, model, symbols = compiled.firmware, compiled.model, compiled.firmware.symbols
     if firmware.target == "host":
         raise InputError(
-            f"{folder} was compiled for the host, and the simulator runs Cortex-M code: "
+            f"{compiled.folder} was compiled for the host, and the simulator runs Cortex-M code: "
             "compile with --target cortex-m4 or cortex-m0"
         )
     in_flash = firmware.weights == "flash"

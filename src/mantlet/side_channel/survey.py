@@ -76,6 +76,7 @@ def _owners(subject: Subject, names: tuple[str | None, ...]) -> NDArray[np.int16
     program = subject.program
     owners = np.full(program.spans.shape[1], -1, np.int16)
     for function, layer in {f"{subject.name}_predict_shared": None, **subject.layers}.items():
-        start, end = ((address - program.code_start) // 2 for address in program.symbol(function))
-        owners[start:end] = names.index(layer)
+        for span in program.copies(function):
+            start, end = ((address - program.code_start) // 2 for address in span)
+            owners[start:end] = names.index(layer)
     return owners

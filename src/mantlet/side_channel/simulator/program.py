@@ -80,6 +80,11 @@ class Program:
             raise InputError(f"{self.path} has no symbol {name}; compile the model again")
         return self._symbols[name]
 
+    def copies(self, function: str) -> list[Span]:
+        """A function's code. GCC renames what it specialises: `f.isra.0`, `f.constprop.1`."""
+        named = [span for name, span in self._symbols.items() if name.split(".")[0] == function]
+        return named or [self.symbol(function)]
+
     def function_at(self, address: int) -> str:
         place = bisect.bisect_right(self._functions, address, key=lambda function: function[0])
         return self._functions[place - 1][1] if place else ""
