@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +16,9 @@ from mantlet.network import ops
 from mantlet.network.fit import match_classes
 from mantlet.network.graph import INPUT, Network
 from mantlet.network.importing import Imported, import_source
-from mantlet.network.inputs import Numbers, Preprocessing, find_layout
+from mantlet.network.inputs import FreeShapeError, Numbers, Preprocessing, find_layout
 from mantlet.network.readers.formats import format_of
-from mantlet.network.readers.source import Source, blaming, printable
+from mantlet.network.readers.source import RANDOM, Source, blaming, printable
 from mantlet.network.readers.value import Tracer
 from mantlet.network.simplify import simplify
 
@@ -39,7 +42,13 @@ def load(
 
     The model itself is fed (pixel * scale - mean) / std.
     """
-    return to_module(read_network(Path(path), scale=scale, mean=mean, std=std))
+    try:
+        return to_module(read_network(Path(path), scale=scale, mean=mean, std=std))
+    except FreeShapeError:
+        from mantlet.network.torch_module import AnySizeModule
+
+        preprocessing = Preprocessing.of(scale, mean, std)
+        return AnySizeModule(lambda domain: _import(Path(path), domain, preprocessing).network)
 
 
 def import_file(
@@ -51,12 +60,25 @@ def import_file(
     std: Numbers = None,
 ) -> Imported:
     """As `read_network`, and keeps the means to run the untouched file."""
-    path, preprocessing = Path(path), Preprocessing.of(scale, mean, std)
-    try:
-        imported = import_source(_open(path), dataset and dataset.domain, preprocessing)
-    except (InputError, CheckError) as error:
-        raise type(error)(f"{printable(path, 1000)}: {error}") from error
+    imported = _import(Path(path), _domain(dataset), Preprocessing.of(scale, mean, std))
     return replace(imported, network=_with_classes(imported.network, dataset))
+
+
+def _domain(dataset: Dataset | None) -> Domain | None:
+    return None if dataset is None else dataset.domain
+
+
+def _import(path: Path, domain: Domain | None, preprocessing: Preprocessing) -> Imported:
+    with _naming(path):
+        return import_source(_open(path), domain, preprocessing)
+
+
+@contextmanager
+def _naming(model: object) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, CheckError) as error:
+        raise type(error)(f"{printable(model, 1000)}: {error}") from error
 
 
 def _open(path: Path) -> Source:
@@ -88,10 +110,16 @@ def read_network(
     mean: Numbers = None,
     std: Numbers = None,
 ) -> Network:
-    """`model` is a path, a Network or an nn.Module. With a dataset, the input takes its shape."""
+    """`model` is a path, a Network, an nn.Module or a ModelProto. A dataset shapes the input."""
     if isinstance(model, str | os.PathLike):
         return import_file(Path(model), dataset, scale=scale, mean=mean, std=std).network
-    preprocessing, domain = Preprocessing.of(scale, mean, std), dataset and dataset.domain
+    preprocessing, domain = Preprocessing.of(scale, mean, std), _domain(dataset)
+    if _is_proto(model):
+        from mantlet.network.readers.onnx_source import OnnxSource
+
+        with blaming("the model is damaged"):
+            source = OnnxSource(copy.deepcopy(model))
+        return _with_classes(import_source(source, domain, preprocessing).network, dataset)
     if _is_users_own(model):
         return _with_classes(
             _exported(_wrapped(model, domain, preprocessing), domain, preprocessing), dataset
@@ -120,13 +148,15 @@ def as_module(
     scale: Numbers = None,
     mean: Numbers = None,
     std: Numbers = None,
+    allow_random: bool = False,
 ) -> nn.Module:
     """A frozen module of the caller's own, from the dataset's samples to raw scores.
 
-    A user's own module is copied and wrapped, not exported, so it may hold any operator.
+    A user's own module is copied and wrapped, not exported, so it may hold any operator. One with
+    random outputs is refused, unless `allow_random`; the result's `is_random` then says so.
     """
     if _is_users_own(model):
-        return _wrapped(model, dataset and dataset.domain, Preprocessing.of(scale, mean, std))
+        return _wrapped(model, _domain(dataset), Preprocessing.of(scale, mean, std), allow_random)
     return to_module(read_network(model, dataset, scale=scale, mean=mean, std=std))
 
 
@@ -141,36 +171,46 @@ def interval_bounds(
     return module.bounds(low, high)
 
 
+def _is_proto(model: Any) -> bool:
+    return type(model).__name__ == "ModelProto"  # by name, to spare the import of onnx
+
+
 def _is_users_own(model: Any) -> bool:
-    if isinstance(model, str | os.PathLike | Network):
+    if isinstance(model, str | os.PathLike | Network) or _is_proto(model):
         return False
     from torch import nn
 
     from mantlet.network.torch_module import NetworkModule
 
     if not isinstance(model, nn.Module):
-        raise InputError(f"a model is a file name or an nn.Module, not a {type(model).__name__}")
+        raise InputError(f"the model must be a file name or an nn.Module: {type(model).__name__}")
     return not isinstance(model, NetworkModule)
 
 
-def _wrapped(module: nn.Module, domain: Domain | None, preprocessing: Preprocessing) -> UserModule:
+def _wrapped(
+    module: nn.Module,
+    domain: Domain | None,
+    preprocessing: Preprocessing,
+    allow_random: bool = False,
+) -> UserModule:
     from mantlet.network.readers.user_module import UserModule
 
     if domain is None:
         raise InputError("an nn.Module does not say what shape it takes: give data with it")
-    return UserModule(module, domain, preprocessing)
+    wrapped = UserModule(module, domain, preprocessing)
+    if wrapped.is_random and not allow_random:
+        raise InputError(f"the model's {RANDOM}")
+    return wrapped
 
 
 def _exported(wrapped: UserModule, domain: Domain | None, preprocessing: Preprocessing) -> Network:
     from mantlet.network.readers.torch_export import export
     from mantlet.network.readers.user_module import Scores
 
-    try:
+    with _naming(type(wrapped.scores.module).__name__):
         source = export(Scores(wrapped.scores.module), wrapped.fed(wrapped.probes))
         source.channels_last = wrapped.layout.channels_last
         return import_source(source, domain, preprocessing).network
-    except (InputError, CheckError) as error:
-        raise type(error)(f"{type(wrapped.scores.module).__name__}: {error}") from error
 
 
 def _refitted(network: Network, domain: Domain | None, preprocessing: Preprocessing) -> Network:
@@ -189,7 +229,7 @@ def _refitted(network: Network, domain: Domain | None, preprocessing: Preprocess
 
 
 def _with_classes(network: Network, dataset: Dataset | None) -> Network:
-    names = dataset and dataset.class_names
+    names = dataset.class_names if dataset else None
     if names and not network.class_names and len(names) == network.classes:
         return replace(network, class_names=names)
     return network

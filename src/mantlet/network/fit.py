@@ -1,6 +1,7 @@
 """Does the model fit the data? Its classes, and the preprocessing that it was given."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -70,7 +71,9 @@ def check_preprocessing(
     sample = split[np.random.default_rng(0).permutation(len(split))[:_SAMPLES]]
     predict, given = _predictor(model), Preprocessing.of(scale, mean, std)
     if len(given.mean + given.std) > 2 and dataset.shape[0] == 1 and dataset.domain.is_image:
-        given = Preprocessing.of(*map(np.mean, vars(given).values()))  # grey, for a colour model
+        given = Preprocessing.of(
+            *map(statistics.fmean, vars(given).values())
+        )  # grey, for a colour model
     inner = given.affine(dataset.shape)
 
     def score(candidate: Preprocessing, part: Split) -> float:

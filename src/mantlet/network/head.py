@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mantlet.network import ops
-from mantlet.network.graph import Builder, Node
+from mantlet.network.graph import Builder, Node, needed
 
 _SQUASHING = (ops.Softmax, ops.LogSoftmax, ops.Sigmoid, ops.Tanh, ops.Exp, ops.Log, ops.Softplus)
 _NOT_NEGATIVE = (ops.Softmax, ops.Sigmoid, ops.Exp, ops.Softplus, ops.Relu)
@@ -45,16 +45,20 @@ def _behind_views(nodes: dict[str, Node], name: str, *also: type) -> Node | None
 
 
 def _before_normalising(nodes: dict[str, Node], node: Node) -> str | None:
-    """x, in x / sum(x) where x is not negative."""
-    if not isinstance(node.op, ops.Mul):
+    """x, in x / sum(x) where x is not negative. Either side may have a guard against zero."""
+    factor = _behind_views(nodes, node.inputs[-1])
+    if not (isinstance(node.op, ops.Mul) and factor and math.prod(factor.shape) == 1):
         return None
-    x = _behind_views(nodes, node.inputs[0], ops.Affine)
-    factor = _behind_views(nodes, node.inputs[1])
-    if not (x and isinstance(x.op, _NOT_NEGATIVE) and factor and math.prod(factor.shape) == 1):
-        return None
+    name = node.inputs[0]
+    x = _behind_views(nodes, name)
+    if x and isinstance(x.op, ops.Add) and x.inputs[1] in nodes:
+        name = x.inputs[0] if math.prod(nodes[x.inputs[1]].shape) == 1 else name
+    x = _behind_views(nodes, name, ops.Affine)
     divides = isinstance(factor.op, ops.Power) and factor.op.exponent == -1
-    summed = _behind_views(nodes, factor.inputs[0], ops.Affine, ops.Clip, ops.AveragePool)
-    return node.inputs[0] if divides and summed is x else None
+    if not (x and isinstance(x.op, _NOT_NEGATIVE) and divides):
+        return None
+    denominator = needed(nodes.values(), [factor.name])
+    return name if x in denominator else None
 
 
 def _before_complement(nodes: dict[str, Node], node: Node) -> str | None:

@@ -39,6 +39,9 @@ class Emitter:
     def integers(self, *values: int) -> str:
         return self._constant(np.array(values, np.int64))
 
+    def doubles(self, values: Any) -> str:
+        return self._constant(np.asarray(values, np.float64))
+
     def node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         from onnx.helper import make_node
 

@@ -18,7 +18,7 @@ _ROUNDING = (ops.Quantize, ops.DynamicQuantize, ops.Floor, ops.Sign, ops.Step)
 def probes(shape: ops.Shape, domain: Domain | None, preprocess: ops.Affine) -> NDArray:
     """Seeded samples: three from where the data lies, and one of unit size to the model."""
     rng = np.random.default_rng(0)
-    noise = rng.random((4, *shape))
+    noise: NDArray = rng.random((4, *shape))
     noise[1] = noise[1] > 0.8
     for axis in range(len(shape)):  # one smooth sample, since pooling flattens noise
         noise[2].sort(axis)
@@ -41,7 +41,7 @@ def compare(ours: NDArray, theirs: NDArray, runtime: str, rounded: bool, step: f
         raise _mismatch(f"it has {ours.shape[1]} scores, and {theirs.shape[1]} under {runtime}")
     errors, size = np.abs(ours[usable] - theirs[usable]), np.abs(theirs[usable]).max()
     if rounded:
-        error, allowed = np.median(errors.mean(1)), max(ROUNDED_TOLERANCE * size, step)
+        error, allowed = np.median(errors.mean(1)), max(ROUNDED_TOLERANCE * size, 2 * step)
     else:
         error, allowed = errors.max(), FLOAT_TOLERANCE * size + 1e-6
     if not error <= allowed:

@@ -233,10 +233,10 @@ def _rounded_twice(graph: Graph, node: Node) -> str | None:
     if not isinstance(node.op, ops.Quantize):
         return None
     last = node
-    while before := graph.parent(last, _SELECTING):
+    while before := graph.parent(last, (*_SELECTING, ops.Pad)):
         last = before
     first = graph.parent(last, ops.Quantize)
-    if not first or first.op.scale != node.op.scale:
+    if not first or first.op.scale != node.op.scale or not first.op.low <= 0 <= first.op.high:
         return None
     return node.inputs[0] if node.op.low <= first.op.low <= first.op.high <= node.op.high else None
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mantlet.network import ops
 from mantlet.network.graph import Node
+from mantlet.network.readers.functions import UNLIMITED
 
 if TYPE_CHECKING:
     from mantlet.network.simplify import Graph
@@ -52,7 +53,9 @@ def _curve(graph: Graph, node: Node, source: str, depth: int) -> NDArray | None:
     x = []
     for name in node.inputs:
         inner = graph.nodes.get(name) if depth else None
-        drawn = _X if name == source else inner and _curve(graph, inner, source, depth - 1)
+        drawn = _X if name == source else None
+        if inner and drawn is None:
+            drawn = _curve(graph, inner, source, depth - 1)
         if drawn is None:
             return None
         x.append(drawn)
@@ -79,14 +82,43 @@ def _curve(graph: Graph, node: Node, source: str, depth: int) -> NDArray | None:
 def spelt_out_rounding(graph: Graph, node: Node) -> Node | None:
     """Divide, round, clip and multiply, which is how `Quantize` is written to a file."""
     clip = graph.parent(node, ops.Clip)
-    rounding = graph.parent(clip, ops.Quantize)
-    divide = graph.parent(rounding, ops.Affine)
-    if not divide or not isinstance(node.op, ops.Affine) or rounding.op.scale != 1:
+    rounding = _rounding_before(graph, clip)
+    if not rounding or not isinstance(node.op, ops.Affine) or node.op.scale.ndim:
         return None
-    scale, low, high = node.op.scale, clip.op.low, clip.op.high
-    if scale.ndim or divide.op.scale.ndim or node.op.shift.any() or divide.op.shift.any():
+    scale, low, high = float(node.op.scale), clip.op.low, clip.op.high
+    if scale <= 0 or node.op.shift.any() or low % 1 or high % 1:
         return None
-    if scale <= 0 or abs(scale * divide.op.scale - 1) > 1e-7 or low % 1 or high % 1:
+    divide, exact = _accumulator_before(graph, rounding)
+    if not divide or divide.op.shift.any():
         return None
-    low, high = max(int(low), rounding.op.low), min(int(high), rounding.op.high)
-    return replace(node, op=ops.Quantize(float(scale), low, high), inputs=divide.inputs)
+    if not np.allclose(scale * divide.op.scale * (exact.gain if exact else 1), 1, 1e-6, 0):
+        return None
+    return replace(node, op=ops.Quantize(scale, int(low), int(high), exact), inputs=divide.inputs)
+
+
+def _rounding_before(graph: Graph, node: Node | None) -> Any:
+    found = graph.parent(node, ops.Quantize)
+    return found if found and (found.op.scale, found.op.high) == (1, UNLIMITED) else None
+
+
+def _accumulator_before(graph: Graph, rounding: Node) -> tuple[Any, ops.Accumulator | None]:
+    """The division that starts the spelling, and what `Accumulator.emit` wrote after it."""
+    gain, nudge, pivot = graph.parent(rounding, ops.Affine), None, 0
+    if pushed := graph.parent(rounding, ops.Add):
+        gain, tie = graph.parent(pushed, ops.Affine), graph.nodes.get(pushed.inputs[1])
+        push = graph.parent(tie, ops.Affine)
+        centre = graph.parent(graph.parent(push, ops.Sign), ops.Affine)
+        if not (gain and tie and centre and centre.inputs == (gain.name,)):
+            return None, None
+        rest = (tie.op.settings().get("scale"), 1 + push.op.shift, centre.op.scale)
+        if any(np.any(one != 1) for one in rest) or np.any(abs(tie.op.arrays()["shift"]) > 1e-12):
+            return None, None
+        if centre.op.shift.ndim or centre.op.shift % 1 or np.any(push.op.scale < 0):
+            return None, None
+        nudge, pivot = push.op.scale, -int(centre.op.shift)
+    divide = graph.parent(_rounding_before(graph, gain), ops.Affine)
+    if not divide:
+        return (None if pushed else gain), None
+    if gain.op.shift.any() or np.any(gain.op.scale <= 0):
+        return None, None
+    return divide, ops.Accumulator(np.asarray(1 / divide.op.scale), gain.op.scale, nudge, pivot)

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mantlet.data.dataset import Domain
 from mantlet.network.graph import INPUT, Network
-from mantlet.network.ops import Box, Op
+from mantlet.network.ops import Box, Op, show_shape
 from mantlet.network.runner import as_batch
 
 
@@ -45,6 +46,8 @@ class Layer(nn.Module):
 
 class NetworkModule(nn.Module):
     """`layers[i]` runs `network.nodes[i]`. `network` keeps the weights that it was made with."""
+
+    is_random = False
 
     def __init__(self, network: Network, trainable: bool = False) -> None:
         super().__init__()
@@ -94,3 +97,18 @@ class NetworkModule(nn.Module):
                 if name not in names:
                     del values[name]
         return {name: values[name] for name in names}
+
+
+class AnySizeModule(nn.Module):
+    """A model that leaves its input's size open: imported for each size as it arrives."""
+
+    def __init__(self, read: Callable[[Domain], Network]) -> None:
+        super().__init__()
+        self.read, self.sizes = read, nn.ModuleDict()
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        size = show_shape(x.shape[1:])
+        if size not in self.sizes:
+            self.sizes[size] = NetworkModule(self.read(Domain.pixels(tuple(x.shape[1:])))).to(x)
+        return self.sizes[size](x)

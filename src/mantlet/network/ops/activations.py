@@ -111,7 +111,7 @@ class Clip(Elementwise, Monotone):
     high: float
 
     def run(self, w: Any, x: Tensor) -> Tensor:
-        # ReLU6 takes the faster kernel. Other clips pass gradients at their limits, where pixels lie.
+        # ReLU6 has a faster kernel. Other clips pass gradients at their limits, where pixels lie.
         return F.relu6(x) if (self.low, self.high) == (0, 6) else x.clamp(self.low, self.high)
 
     def emit(self, g: Any, x: str) -> str:

@@ -84,7 +84,7 @@ class Op:
             value = getattr(self, field.name)
             if field.name == "weight":
                 words.append(show_shape(value.shape))
-            elif not isinstance(value, np.ndarray) and value != field.default:
+            elif isinstance(value, tuple | int | float) and value != field.default:
                 items = value if isinstance(value, tuple) else (value,)
                 shown = ",".join(f"{item:g}" for item in items[:6]) + ",..." * (len(items) > 6)
                 words.append(f"{field.name}={shown}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,8 @@ def _four(pads: Sequence[int]) -> tuple[int, int, int, int]:
 
 
 def _slide(op: ops.Op, x: Value) -> Value:
-    require(x.shape[0] == 1, "it runs on several maps a sample")
+    if x.shape[0] > 1:  # several maps a sample, such as the frames of a clip
+        return concat([_slide(op, part) for part in split(x, [1] * x.shape[0], 0)], 0)
     y = x.through(op, (x.shape[1], *_two(x.shape[2:], 1)))
     return y.reshape((1, y.shape[0], *y.shape[5 - x.ndim :]))
 
@@ -71,6 +73,13 @@ def conv(
 def pool(
     kind: type, x: Value, kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int]
 ) -> Value:
+    if len(kernel) == 3:  # as in PyTorch's local response normalisation: an axis at a time
+        for i in range(3):
+            rows = x.moveaxis(2 + i, -1)
+            y = rows.reshape((1, -1, rows.shape[-1]))
+            y = pool(kind, y, kernel[i : i + 1], strides[i : i + 1], pads[i::3])
+            x = y.reshape((*rows.shape[:-1], -1)).moveaxis(-1, 2 + i)
+        return x
     return _slide(kind(_two(kernel, 1), _two(strides, 1), _four(pads)), x)
 
 
@@ -102,6 +111,16 @@ def matmul(a: Any, b: Any) -> Value:
     weight = swap_last(np.broadcast_to(b, (*stack, inputs, outputs))).reshape(-1, inputs, 1)
     y = conv(columns.reshape((1, -1, rows)), weight, None, (1,), (0, 0), (1,))
     return swap_last(y.reshape((*stack, outputs, rows)))
+
+
+def squeeze(x: Any, axes: Any) -> Any:
+    """With no axes given, every axis of size 1 goes."""
+    axes = tuple(axes) if axes is not None and len(axes) else None
+    return x.reshape(np.broadcast_to(0, x.shape).squeeze(axes).shape)
+
+
+def unsqueeze(x: Any, axes: Any) -> Any:
+    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), axes).shape)
 
 
 def swap_last(x: Any) -> Any:
@@ -139,15 +158,6 @@ def standardise(x: Value, axis: int, epsilon: float) -> Value:
     rows = x.reshape((*x.shape[:axis], -1))
     ones = np.ones(rows.shape[-1], np.float32)
     return on_rows(ops.LayerNorm(ones, 0 * ones, epsilon), rows).reshape(x.shape)
-
-
-def local_response(x: Value, size: int, bias: float, gain: float, power: float) -> Value:
-    """x / (bias + gain * the sum of squares over `size` neighbouring channels) ** power."""
-    squares = (x**2).reshape((1, 1, x.shape[1], -1))
-    pads = ((size - 1) // 2, 0, size // 2, 0)
-    limits.check_values((size,))
-    sums = conv(squares, np.ones((1, 1, size, 1)), None, (1, 1), pads, (1, 1))
-    return x * sums.reshape(x.shape).affine(gain, bias) ** -power
 
 
 def pad(x: Value, sides: Sequence[Sequence[int]], mode: Any = "constant", fill: float = 0) -> Value:
@@ -255,14 +265,20 @@ def rounded(x: Value) -> Value:
     return x.map(ops.Quantize(1.0, -UNLIMITED, UNLIMITED))
 
 
-def quantise(x: Value, scale: Any, zero: Any, dtype: Any) -> Value:
-    """What is left of `x` after it is stored as integers of `dtype` and read back."""
+def quantise(x: Value, scale: Any, zero: Any, dtype: Any, exact: Any = None) -> Value:
+    """What is left of `x` after it is stored as integers of `dtype` and read back.
+
+    `exact` is an `Accumulator` whose arrays broadcast to `x`.
+    """
     codes = np.iinfo(dtype)
     require(np.all(np.asarray(scale) > 0), "its scale is not positive")
     if np.unique(scale).size == np.unique(zero).size == 1:
         low = max(codes.min - int(scalar(zero)), -UNLIMITED)
         high = min(codes.max - int(scalar(zero)), UNLIMITED)
-        return x.map(ops.Quantize(scalar(scale), low, high))
+        if exact is not None:
+            arrays = {k: x.for_node(v) for k, v in vars(exact).items() if isinstance(v, np.ndarray)}
+            exact = replace(exact, **arrays)
+        return x.map(ops.Quantize(scalar(scale), low, high, exact))
     return ((x / scale + zero).map(ops.Quantize(1.0, codes.min, codes.max)) - zero) * scale
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
@@ -89,17 +90,35 @@ def modernise(model: ModelProto) -> ModelProto:
     """Undo what would stop onnxruntime from running the model."""
     limits.check_nodes(len(model.graph.node))
     for item in (*model.opset_import, *model.graph.node):
-        item.domain = "" if item.domain == "ai.onnx" else item.domain  # type: ignore[attr-defined]
+        item.domain = "" if item.domain == "ai.onnx" else item.domain
     model.graph.ClearField("value_info")  # often stale, and inferred again anyway
     if opset_of(model) < _OLDEST_OPSET:
         with blaming(f"its opset {opset_of(model)} cannot be upgraded"):
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET + 1)
+    for node in model.graph.node:
+        _spell_out_padding(node)
+        if node.op_type == "ZipMap":  # probabilities as a tensor, not as dictionaries
+            node.CopyFrom(helper.make_node("Identity", node.input, node.output))
+    for output in model.graph.output:
+        if output.type.HasField("sequence_type"):
+            output.ClearField("type")
     model.ir_version = max(model.ir_version, 4)  # from here on, a weight need not be an input
     stored = {tensor.name for tensor in model.graph.initializer}
     for index in reversed(range(len(model.graph.input))):
         if model.graph.input[index].name in stored:
             del model.graph.input[index]
     return model
+
+
+def _spell_out_padding(node: NodeProto) -> None:
+    """PyTorch exports dilated convolutions with "same" padding, which onnxruntime refuses."""
+    given = attributes_of(node) if node.op_type == "Conv" else {}
+    dilated = set(given.get("dilations", [1])) != {1} and set(given.get("strides", [1])) == {1}
+    if dilated and given.get("auto_pad") == "SAME_UPPER" and "kernel_shape" in given:
+        totals = (np.array(given["kernel_shape"]) - 1) * given["dilations"]
+        given |= {"auto_pad": "NOTSET", "pads": np.append(totals // 2, -(-totals // 2)).tolist()}
+        node.ClearField("attribute")
+        node.attribute.extend(helper.make_attribute(*item) for item in given.items())
 
 
 def set_for_inference(graph: GraphProto) -> None:

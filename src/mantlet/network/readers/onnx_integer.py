@@ -18,7 +18,8 @@ from mantlet.network.readers.value import Value
 
 def _spread(values: Any, x: Any, axis: int) -> Any:
     """A scale or zero point, which may be one for each index of `axis`, ready to broadcast."""
-    values = np.float64(0 if values is None else fn.constant(values, "its scale and zero point"))
+    require(not isinstance(values, Value), "its scale and zero point must be stored, not computed")
+    values = np.float64(0 if values is None else values)
     if np.size(values) == 1:
         return np.reshape(values, ())
     return np.reshape(values, (-1,) + (1,) * (x.ndim - 1 - axis % x.ndim))
@@ -32,10 +33,15 @@ def _real(codes: Any, scale: Any, zero: Any, axis: int = 0) -> Any:
     return _centred(codes, zero, axis) * _spread(scale, codes, axis)
 
 
-def _codes(x: Value, scale: Any, zero: Any, axis: int = 0) -> Value:
+def _codes(x: Value, scale: Any, zero: Any, axis: int = 0, *, unit: Any = None) -> Value:
+    """`unit` is the worth of 1 in the whole-number sums that `x` stands for, if it does."""
     dtype = np.uint8 if zero is None else zero.dtype
     scale, zero = _spread(scale, x, axis), _spread(zero, x, axis)
-    return fn.quantise(x, scale, zero, dtype).affine(1 / scale, zero)
+    exact = None
+    if unit is not None and np.all(unit > 0):
+        unit = np.float32(unit)
+        exact = ops.Accumulator(np.array(unit, "f8"), np.array(unit / np.float32(scale), "f8"))
+    return fn.quantise(x, scale, zero, dtype, exact).affine(1 / scale, zero)
 
 
 @converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -44,7 +50,7 @@ def _quantize(n: Call, x: Value, scale: Any, zero: Any = None) -> Value:
         from onnx.helper import tensor_dtype_to_np_dtype
 
         zero = np.zeros((), tensor_dtype_to_np_dtype(n.get("output_dtype")))
-    return _codes(x, scale, zero, n.get("axis", 1))
+    return _codes(x, scale, zero, n.get("axis", 1), unit=n.unit)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -72,13 +78,14 @@ def _matmul_integer(n: Call, a: Any, b: Any, a_zero: Any = None, b_zero: Any = N
 def _qlinear_conv(n: Call, *inputs: Any) -> Value:
     x, weight, output, bias = inputs[:3], inputs[3:6], inputs[6:8], (*inputs, None)[8]
     bias = None if bias is None else bias * (np.float64(x[1]) * weight[1])
-    return _codes(layers.conv(n, _real(*x), _real(*weight), bias), *output)
+    y = layers.conv(n, _real(*x), _real(*weight), bias)
+    return _codes(y, *output, unit=_spread(x[1] * weight[1], y, 1))
 
 
 @converts("QLinearMatMul")
 def _qlinear_matmul(n: Call, *inputs: Any) -> Value:
     a, b = _real(*(*inputs[:3], -2)), _real(*(*inputs[3:6], -1))
-    return _codes(fn.matmul(a, b), *inputs[6:])
+    return _codes(fn.matmul(a, b), *inputs[6:], unit=inputs[1] * inputs[4])
 
 
 @converts("com.microsoft.QGemm")
@@ -88,7 +95,11 @@ def _qgemm(n: Call, *inputs: Any) -> Value:
         bias = bias * (np.float64(inputs[1]) * inputs[4] * n.get("alpha", 1.0))
     weight = _real(*(*inputs[3:6], 0 if n.get("transB") else 1))
     y = layers.gemm(n, _real(*inputs[:3]), weight, bias)
-    return y if scale is None else _codes(y, scale, zero)
+    return (
+        y
+        if scale is None
+        else _codes(y, scale, zero, unit=inputs[1] * inputs[4] * n.get("alpha", 1))
+    )
 
 
 @converts("com.microsoft.QLinearConcat")
@@ -104,7 +115,8 @@ def _qlinear(kind: str, operands: int) -> Converter:
         require(not n.get("channels_last"), "it was tuned for one machine; give the plain model")
         reals = [_real(*inputs[3 * i : 3 * i + 3]) for i in range(operands)]
         y = CONVERTERS[kind](replace(n, opset=n.get("opset", n.opset)), *reals)
-        return _codes(y, *(*inputs, None)[3 * operands :][:2])
+        scale, zero = (*inputs, None)[3 * operands :][:2]
+        return _codes(y, scale, zero)
 
     return convert
 
@@ -113,3 +125,16 @@ for _kind in ("Add", "Mul"):
     CONVERTERS[f"com.microsoft.QLinear{_kind}"] = _qlinear(_kind, 2)
 for _kind in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"):
     CONVERTERS[f"com.microsoft.QLinear{_kind}"] = _qlinear(_kind, 1)
+
+
+def unit_after(kind: str, inputs: list[Any], units: list[Any], result: Any) -> Any:
+    """Follows scales through DequantizeLinear and a float layer, which runs as an int8 one."""
+    if kind == "DequantizeLinear":
+        return inputs[1].ravel() if isinstance(inputs[1], np.ndarray) else None
+    if kind in ("Relu", "Clip"):
+        return units[0]
+    if kind not in ("Conv", "Gemm", "MatMul") or any(unit is None for unit in units):
+        return None
+    axis = 1 if kind == "Conv" else -1
+    fits = units[0].size == 1 and units[1].size in (1, result.shape[axis])
+    return _spread(units[0] * units[1], result, axis) if fits else None

@@ -128,8 +128,12 @@ def _layer_norm(n: Call, x: Value, gain: Any, shift: Any = None) -> Value:
 
 @converts("LRN")
 def _local_response(n: Call, x: Value) -> Value:
-    size, gain = n.get("size"), n.get("alpha", 1e-4)
-    return fn.local_response(x, size, n.get("bias", 1.0), gain / size, n.get("beta", 0.75))
+    size, squares = n.get("size"), (x**2).reshape((1, 1, x.shape[1], -1))
+    limits.check_values((size,))
+    pads = ((size - 1) // 2, 0, size // 2, 0)
+    means = fn.conv(squares, np.full((1, 1, size, 1), 1 / size), None, (1, 1), pads, (1, 1))
+    level = means.reshape(x.shape).affine(n.get("alpha", 1e-4), n.get("bias", 1.0))
+    return x * level ** -n.get("beta", 0.75)
 
 
 @converts("LpNormalization")

@@ -37,5 +37,4 @@ CONVERTERS |= {
     "ai.onnx.ml.Scaler": lambda n, x: (x - n.get("offset", 0.0)) * np.array(n.get("scale", 1.0)),
     "ai.onnx.ml.Binarizer": lambda n, x: fn.greater(x, n.get("threshold", 0.0)),
     "ai.onnx.ml.Imputer": lambda n, x: x,  # data with gaps is refused, so there is nothing to fill
-    "ai.onnx.ml.ZipMap": lambda n, x: x,
 }

@@ -17,7 +17,7 @@ from mantlet.network import limits, ops
 from mantlet.network.ops.base import require
 from mantlet.network.readers import functions as fn
 from mantlet.network.readers.source import Label
-from mantlet.network.readers.value import Value, resolve_shape, scalar
+from mantlet.network.readers.value import Value, scalar
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Call:
     attributes: dict[str, Any]
     opset: int
     outputs: int
-    batch: int
-    """The batch size that the file's constants assume."""
+    unit: Any = None
+    """The worth of 1, where the first input stands for an int8 layer's whole-number sums."""
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
@@ -90,7 +90,6 @@ CONVERTERS |= {
     "Mean": lambda n, *x: _folded(operator.add)(n, *x) / len(x),
     "Abs": _plain(fn.absolute),
     "Sqrt": lambda n, x: x**0.5,
-    "Reciprocal": lambda n, x: x**-1,
     "Round": _plain(fn.rounded),
     "Ceil": lambda n, x: -(-x).map(ops.Floor()),
     "Greater": _plain(fn.greater),
@@ -112,16 +111,35 @@ CONVERTERS |= {
     "Softsign": lambda n, x: x / (fn.absolute(x) + 1),
     "ThresholdedRelu": lambda n, x: x * fn.greater(x, n.get("alpha", 1.0)),
     "HardSigmoid": lambda n, x: fn.clip(x.affine(n.get("alpha", 0.2), n.get("beta", 0.5)), 0, 1),
-    "Clip": lambda n, x, low=None, high=None: fn.clip(
-        x, n.given("min", low, -math.inf), n.given("max", high, math.inf)
-    ),
     "Transpose": lambda n, x: x.transpose(n.get("perm", range(x.ndim)[::-1])),
     "Flatten": lambda n, x: x.reshape((math.prod(x.shape[: n.get("axis", 1)]), -1)),
     "Concat": lambda n, *parts: fn.concat(parts, n.get("axis", 1)),
     "Expand": lambda n, x, shape: x.broadcast_to(n.given("shape", shape)),
-    "Size": lambda n, x: np.array(x.size * n.batch),
+    "Size": lambda n, x: np.array(x.size),
+    "Shape": lambda n, x: np.array(x.shape[n.get("start", 0) : n.get("end")], np.int64),
     "CastLike": lambda n, x, like: x if isinstance(x, Value) else x.astype(np.float32),
 }
+
+
+@converts("Clip")
+def _clip(n: Call, x: Value, low: Any = None, high: Any = None) -> Value:
+    return fn.clip(x, n.given("min", low, -math.inf), n.given("max", high, math.inf))
+
+
+def _is_affine(op: ops.Op, scale: float, shift: float) -> bool:
+    return isinstance(op, ops.Affine) and not np.any((op.scale != scale) | (op.shift != shift))
+
+
+@converts("Reciprocal")
+def _reciprocal(n: Call, x: Value) -> Value:
+    """skl2onnx spells a sigmoid as 1 / (1 + exp(-x))."""
+    nodes = x.tracer.nodes
+    total = nodes.get(x.node)
+    power = nodes.get(total.inputs[0]) if total and _is_affine(total.op, 1, 1) else None
+    minus = nodes.get(power.inputs[0]) if power and isinstance(power.op, ops.Exp) else None
+    if minus and _is_affine(minus.op, -1, 0):
+        return replace(x, node=minus.inputs[0]).map(ops.Sigmoid())
+    return x**-1
 
 
 @converts("Cast")
@@ -133,34 +151,19 @@ def _cast(n: Call, x: Value) -> Value:
     return fn.absolute(x).map(ops.Floor()) * x.map(ops.Sign())
 
 
-@converts("Shape")
-def _shape(n: Call, x: Value) -> Any:
-    shape = [size * n.batch for size in x.shape[:1]] + list(x.shape[1:])
-    return np.array(shape[n.get("start", 0) : n.get("end")], np.int64)
-
-
 @converts("Reshape")
 def _reshape(n: Call, x: Value, shape: Any = None) -> Value:
-    whole = _shape(replace(n, attributes={}), x)
-    sizes = [size or whole[axis] for axis, size in enumerate(n.given("shape", shape))]
-    sizes = list(resolve_shape(sizes, x.size * n.batch))
-    holders = [axis for axis, size in enumerate(sizes) if size % n.batch == 0]
-    require(holders, "it mixes the samples of a batch")
-    sizes[holders[0] if holders[0] == 0 or n.batch not in sizes else sizes.index(n.batch)] //= (
-        n.batch
-    )
-    return x.reshape(sizes)
+    return x.reshape([size or x.shape[axis] for axis, size in enumerate(n.given("shape", shape))])
 
 
 @converts("Squeeze")
 def _squeeze(n: Call, x: Value, axes: Any = None) -> Value:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1][n.batch > 1 :]
-    return x.reshape(np.delete(x.shape, n.given("axes", axes, ones)).tolist())
+    return fn.squeeze(x, n.given("axes", axes))
 
 
 @converts("Unsqueeze")
 def _unsqueeze(n: Call, x: Value, axes: Any = None) -> Value:
-    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), n.given("axes", axes)).shape)
+    return fn.unsqueeze(x, n.given("axes", axes))
 
 
 @converts("Slice")

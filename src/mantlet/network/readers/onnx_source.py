@@ -15,8 +15,10 @@ from mantlet.network.graph import LOGITS
 from mantlet.network.onnx_writer import CLASS_NAMES, ONNX_FORMAT, PROVENANCE
 from mantlet.network.ops.base import require
 from mantlet.network.readers import functions as fn
-from mantlet.network.readers import onnx_file, onnx_integer, onnx_layers, onnx_ml  # noqa: F401
+from mantlet.network.readers import onnx_file, onnx_ml  # noqa: F401 (it registers converters)
+from mantlet.network.readers.onnx_batch import BakedBatch
 from mantlet.network.readers.onnx_file import attributes_of, kind_of, name_of
+from mantlet.network.readers.onnx_integer import unit_after
 from mantlet.network.readers.onnx_ops import CONVERTERS, Call
 from mantlet.network.readers.source import (
     RANDOM,
@@ -37,7 +39,6 @@ from mantlet.results import check_format
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _KEEP_LABELS = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
-_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Concat", "Gemm", "Where", "MatMul"}
 
 
 def _sizes(port: ValueInfoProto) -> list[int | None]:
@@ -115,7 +116,8 @@ class OnnxSource(Source):
         tensors: dict[str, Any] = {self._input.name: x}
         if self._dtype.kind != "f":
             tensors[self._input.name] = fn.quantise(x, 1.0, 0, self._dtype)
-        self._folded_bytes = 0
+        self._folded_bytes, self._baked = 0, BakedBatch(self._batch, self._input.name)
+        units: dict[str, Any] = {}
         for tensor in graph.initializer:
             with blaming(f"weights '{printable(tensor.name)}'"):
                 tensors[tensor.name] = numpy_helper.to_array(tensor)
@@ -124,8 +126,11 @@ class OnnxSource(Source):
             with blaming(f"{printable(node.op_type)} at '{name_of(node)}'"):
                 missing = [name for name in node.input if name and name not in tensors]
                 require(not missing, f"nothing computes its input {missing}")
-                results = self._convert(node, [tensors.get(name) for name in node.input])
-            results = results if isinstance(results, list) else [results]
+                inputs = [tensors.get(name) for name in node.input]
+                scales = [units.get(name) for name in node.input if name]
+                results = self._convert(node, inputs, next(iter(scales), None))
+                results = results if isinstance(results, list) else [results]
+                units[node.output[0]] = unit_after(node.op_type, inputs, scales, results[0])
             tensors.update((name, v) for name, v in zip(node.output, results, strict=False) if name)
         known = {name for node in self._model.graph.node for name in node.output}
         return tensors.get(self._output.name), {n: v for n, v in tensors.items() if n in known}  # type: ignore[return-value]
@@ -141,26 +146,22 @@ class OnnxSource(Source):
                     unsupported.append((kind_of(node), name_of(node)))
         refuse_unsupported(unsupported)
 
-    def _convert(self, node: NodeProto, inputs: list[Any]) -> Any:
+    def _convert(self, node: NodeProto, inputs: list[Any], unit: Any) -> Any:
         kind, attributes = kind_of(node), attributes_of(node)
         if kind == "Constant" and "value" in attributes:
             return numpy_helper.to_array(attributes["value"])
-        if kind == "Identity" or (kind in _KEEP_LABELS and isinstance(inputs[0], Label)):
+        if kind in _KEEP_LABELS and isinstance(inputs[0], Label):
+            return inputs[0]
+        if kind == "Identity" and isinstance(inputs[0], np.ndarray):
             return inputs[0]
         if not any(isinstance(operand, Value | Label) for operand in inputs):
             return self._fold(node, inputs)
         if kind != "Gather" and "Extractor" not in kind:
             require(not any(isinstance(v, Label) for v in inputs), "it computes with the label")
-        if self._batch > 1 and kind in _BROADCASTING:
-            inputs = [self._for_one_sample(operand) for operand in inputs]
-        call = Call(attributes, onnx_file.opset_of(self._model), len(node.output), self._batch)
+        call = Call(attributes, onnx_file.opset_of(self._model), len(node.output), unit)
+        if self._batch > 1:
+            return self._baked.convert(CONVERTERS[kind], call, node, inputs)
         return CONVERTERS[kind](call, *inputs)
-
-    def _for_one_sample(self, operand: Any) -> Any:
-        """A constant that was stretched over the file's batch."""
-        if isinstance(operand, np.ndarray) and operand.ndim > 1 and len(operand) == self._batch:
-            return operand[:1] if (operand == operand[:1]).all() else operand
-        return operand
 
     def _fold(self, node: NodeProto, inputs: list[Any]) -> list[Any]:
         """Run a node on constants, such as one that dequantises or transposes weights."""
@@ -189,11 +190,7 @@ class OnnxSource(Source):
             del outputs[count:]
 
         def run_batch(batch: NDArray) -> list[Any]:
-            results = session.run(names, {self._input.name: batch if self._has_batch else batch[0]})
-            # ZipMap gives a list of dictionaries.
-            return [
-                [list(row.values()) for row in r] if isinstance(r, list) else r for r in results
-            ]
+            return session.run(names, {self._input.name: batch if self._has_batch else batch[0]})
 
         # A free batch axis gets one sample, as on a device: it is often not really free.
         return lambda x: in_batches(run_batch, as_type(x, self._dtype), self._batch)

@@ -55,11 +55,18 @@ def as_type(x: NDArray, dtype: np.dtype, zero: Any = 0) -> NDArray:
     return x.astype(dtype)
 
 
+def batched(x: NDArray, size: int) -> NDArray:
+    """In batches of the one size that a model takes; the last is filled up with repeats."""
+    return np.resize(x, (-(-len(x) // size), size, *x.shape[1:]))
+
+
+def by_sample(results: Any, size: int) -> NDArray:
+    return np.reshape(results, (len(results) * size, -1))
+
+
 def in_batches(run: Callable[[NDArray], list[Any]], x: NDArray, size: int) -> list[NDArray]:
-    """Feed a model the one batch size that it takes. Each result gets a row a sample."""
-    batches = (np.resize(x[i : i + size], (size, *x.shape[1:])) for i in range(0, len(x), size))
-    parts = [[np.reshape(result, (size, -1)) for result in run(batch)] for batch in batches]
-    return [np.concatenate(column)[: len(x)] for column in zip(*parts, strict=True)]
+    columns = zip(*map(run, batched(x, size)), strict=True)
+    return [by_sample(column, size)[: len(x)] for column in columns]
 
 
 def printable(text: object, most: int = 200) -> str:
@@ -73,9 +80,10 @@ def blaming(culprit: str) -> Iterator[None]:
     """Parsers and runtimes raise anything at all on a damaged model; all of it is bad input."""
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:
-        cause = error if isinstance(error, InputError) else printable(error, 400)
-        raise InputError(f"{culprit}: {cause or type(error).__name__}") from error
+        raise InputError(f"{culprit}: {printable(error, 400) or type(error).__name__}") from error
 
 
 def refuse_unsupported(nodes: list[tuple[str, str]]) -> None:

@@ -67,16 +67,12 @@ def _concat(parts: Any, axis: int) -> Any:
     return fn.concat(parts, axis) if traced else np.concatenate(parts, axis)
 
 
-def _expand(x: Any, axis: int) -> Any:
-    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), axis).shape)
-
-
 def _strided_slice(o: Any, x: Any, *settings: Any) -> Any:
     require(not o.ellipsisMask and not o.offset, "an ellipsis is not supported")
     axis = 0
     for bit, (start, stop, step) in enumerate(zip(*map(_integers, settings), strict=True)):
         if o.newAxisMask >> bit & 1:
-            x = _expand(x, axis)
+            x = fn.unsqueeze(x, axis)
         elif o.shrinkAxisMask >> bit & 1:
             x = x.take([start], axis).reshape(x.shape[:axis] + x.shape[axis + 1 :])
             continue
@@ -119,9 +115,20 @@ def _resize(linear: bool) -> Converter:
     return convert
 
 
-def _squeeze(o: Any, x: Any) -> Any:
-    axes = () if o is None or o.squeezeDims is None else tuple(o.squeezeDims)
-    return x.reshape(np.broadcast_to(0, x.shape).squeeze(axes or None).shape)
+def _space_to_batch(o: Any, x: Value, block: Any, sides: Any) -> Value:
+    """With `_batch_to_space`, how TensorFlow writes a dilated convolution."""
+    x = fn.pad(x, [(0, 0), *sides.tolist(), (0, 0)])
+    rank, sizes = len(block), zip(x.shape[1:-1], _integers(block), strict=True)
+    x = x.reshape((*(n for size, step in sizes for n in (size // step, step)), x.shape[-1]))
+    x = x.transpose((*range(1, 2 * rank, 2), *range(0, 2 * rank + 1, 2)))
+    return x.reshape((-1, *x.shape[rank:]))
+
+
+def _batch_to_space(o: Any, x: Value, block: Any, crops: Any) -> Value:
+    rank, shape = len(block), (1, *x.shape[1:-1] * block, x.shape[-1])
+    x = x.reshape((*_integers(block), *x.shape[1:]))
+    x = x.transpose((*(axis for i in range(rank) for axis in (rank + i, i)), 2 * rank))
+    return fn.pad(x.reshape(shape), [(0, 0), *(-crops).tolist(), (0, 0)])
 
 
 def _argmax(o: Any, x: Value, axis: Any) -> Label:
@@ -189,9 +196,6 @@ CONVERTERS: dict[str, Converter] = {
     "SOFTMAX": lambda o, x: fn.on_rows(ops.Softmax(), x * o.beta),
     "LOG_SOFTMAX": lambda o, x: fn.on_rows(ops.LogSoftmax(), x),
     "L2_NORMALIZATION": lambda o, x: fn.unit_length(x, -1, 2),
-    "LOCAL_RESPONSE_NORMALIZATION": lambda o, x: fn.local_response(
-        x.moveaxis(3, 1), 2 * o.radius + 1, o.bias, o.alpha, o.beta
-    ).moveaxis(1, 3),
     "ARG_MAX": _argmax,
     "QUANTIZE": lambda o, x: x,
     "DEQUANTIZE": lambda o, x: x,
@@ -200,12 +204,14 @@ CONVERTERS: dict[str, Converter] = {
     "RESHAPE": lambda o, x, shape=None: x.reshape(
         o.newShape if shape is None else _integers(shape)
     ),
-    "SQUEEZE": _squeeze,
-    "EXPAND_DIMS": lambda o, x, axis: _expand(x, _integers(axis)[0]),
+    "SQUEEZE": lambda o, x: fn.squeeze(x, o and o.squeezeDims),
+    "EXPAND_DIMS": lambda o, x, axis: fn.unsqueeze(x, _integers(axis)[0]),
     "TRANSPOSE": lambda o, x, order: x.transpose(_integers(order)),
     "CONCATENATION": lambda o, *parts: _concat(parts, o.axis),
-    "PACK": lambda o, *parts: _concat([_expand(part, o.axis) for part in parts], o.axis),
+    "PACK": lambda o, *parts: _concat([fn.unsqueeze(part, o.axis) for part in parts], o.axis),
     "UNPACK": lambda o, x: [fn.gather(x, np.array(i), o.axis) for i in range(x.shape[o.axis])],
+    "SPACE_TO_BATCH_ND": _space_to_batch,
+    "BATCH_TO_SPACE_ND": _batch_to_space,
     "SPLIT": _split,
     "SPLIT_V": _split_sizes,
     "SLICE": _slice,

@@ -1,7 +1,6 @@
 """Traces a TFLite model, and runs it with LiteRT's reference kernels for comparison."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,20 +9,23 @@ from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
 from mantlet.errors import InputError
-from mantlet.network import limits, ops
+from mantlet.network import limits
 from mantlet.network.ops.base import require
 from mantlet.network.readers import functions as fn
+from mantlet.network.readers import litert
 from mantlet.network.readers.source import (
     Label,
     Runtime,
     Source,
     as_type,
+    batched,
     blaming,
-    in_batches,
+    by_sample,
     printable,
     refuse_unsupported,
 )
 from mantlet.network.readers.tflite_ops import CONVERTERS, FUSED
+from mantlet.network.readers.tflite_rounding import accumulator
 from mantlet.network.readers.value import Value
 
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -64,13 +66,14 @@ def _real(stored: NDArray, tensor: Any) -> NDArray:
     return stored if coding is None else (stored - coding[1]) * coding[0]
 
 
-def _as_stored(x: Any, tensor: Any) -> Any:
+def _as_stored(x: Any, tensor: Any, exact: Any = None) -> Any:
     """What is left of a computed value once it is held in `tensor`."""
     coding = _coding(tensor)
     if not isinstance(x, Value) or _dtype(tensor).kind == "f":
         return x
     require(coding or _dtype(tensor).itemsize < 4, "it computes with plain integers")
-    return fn.quantise(x, *(coding or (1.0, 0)), _dtype(tensor))
+    scale, zero = coding or (1.0, 0)
+    return fn.quantise(x, scale, zero, _dtype(tensor), exact)
 
 
 class TfliteSource(Source):
@@ -111,8 +114,10 @@ class TfliteSource(Source):
             with blaming(f"{kind} at '{name}'"):
                 inputs = [values[i] if i in values else self._stored(i) for i in operator.inputs]
                 results = self._convert(kind, operator, inputs)
+                codings = [_coding(table[i]) for i in (*operator.inputs[:2], operator.outputs[0])]
+                exact = accumulator(kind, operator.builtinOptions, inputs, results[0], codings)
                 for index, result in zip(operator.outputs, results, strict=True):
-                    values[int(index)] = _as_stored(result, table[index])
+                    values[int(index)] = _as_stored(result, table[index], exact)
         return values.get(self._output), values  # type: ignore[return-value]
 
     def _convert(self, kind: str, operator: Any, inputs: list[Any]) -> list[Any]:
@@ -143,27 +148,14 @@ class TfliteSource(Source):
         return _real(stored.reshape(shape), tensor)
 
     def runtime(self, *inner: Any) -> Runtime:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-        with warnings.catch_warnings(action="ignore"):
-            # The reference kernels are those of microcontrollers, and the same on every host.
-            interpreter = Interpreter(
-                model_content=self._content,
-                experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
-                experimental_preserve_all_tensors=bool(inner),
-            )
-        interpreter.allocate_tensors()
-        table, port = self._graph.tensors, self._graph.tensors[self._input]
-
-        def run_batch(batch: NDArray) -> list[NDArray]:
-            interpreter.set_tensor(self._input, batch.reshape(self._whole))
-            interpreter.invoke()
-            return [_real(interpreter.get_tensor(i), table[i]) for i in (self._output, *inner)]
+        table, wanted = self._graph.tensors, (self._output, *inner)
+        scale, zero = _coding(table[self._input]) or (1, 0)
+        invoke = litert.run_apart if inner else litert.run_here
 
         def run(x: NDArray) -> list[NDArray]:
-            scale, zero = _coding(port) or (1, 0)
-            return in_batches(
-                run_batch, as_type(x / np.float32(scale), _dtype(port), zero), self._batch
-            )
+            codes = as_type(x / np.float32(scale), _dtype(table[self._input]), zero)
+            results = invoke(self._content, batched(codes, self._batch), wanted)
+            reals = (_real(stack, table[i]) for i, stack in zip(wanted, results, strict=True))
+            return [by_sample(stack, self._batch)[: len(x)] for stack in reals]
 
         return run

@@ -3,7 +3,9 @@
 import io
 import logging
 import warnings
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,23 +38,31 @@ def _to_proto(module: nn.Module, x: Tensor, batch: int | None) -> ModelProto:
     def example(size: int) -> tuple[Tensor]:
         return (torch.from_numpy(np.resize(x.numpy(), (size, *x.shape[1:]))),)
 
-    chatter, torch_log = io.StringIO(), logging.getLogger("torch.onnx")
-    level = torch_log.level
-    with (
-        warnings.catch_warnings(action="ignore"),
-        redirect_stdout(chatter),
-        redirect_stderr(chatter),
-    ):
+    with _quietly_and_unfused():
         try:
             # The tracing exporter takes milliseconds where the newer one takes seconds.
-            file = io.BytesIO()
-            with torch.no_grad():
-                torch.onnx.export(
-                    module, example(batch or 1), file, dynamo=False, opset_version=OPSET
-                )  # type: ignore[arg-type]
+            file: Any = io.BytesIO()
+            torch.onnx.export(module, example(batch or 1), file, dynamo=False, opset_version=OPSET)
             return ModelProto.FromString(file.getvalue())
         except Exception:
-            torch_log.setLevel(logging.ERROR)
-            return torch.onnx.export(module, example(batch or 2), verbose=False).model_proto  # type: ignore[union-attr]
-        finally:
-            torch_log.setLevel(level)
+            program: Any = torch.onnx.export(module, example(batch or 2), verbose=False)
+            return program.model_proto
+
+
+@contextmanager
+def _quietly_and_unfused() -> Iterator[None]:
+    """The exporters talk a lot, and cannot export PyTorch's fused transformer layer."""
+    chatter, torch_log = io.StringIO(), logging.getLogger("torch")
+    level, fused = torch_log.level, torch.backends.mha.get_fastpath_enabled()
+    torch_log.setLevel(logging.CRITICAL)
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(chatter),
+            redirect_stderr(chatter),
+        ):
+            yield
+    finally:
+        torch_log.setLevel(level)
+        torch.backends.mha.set_fastpath_enabled(fused)

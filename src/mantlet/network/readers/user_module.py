@@ -13,7 +13,7 @@ from mantlet.data.dataset import Domain
 from mantlet.errors import InputError
 from mantlet.network.inputs import Layout, Preprocessing
 from mantlet.network.ops import show_shape
-from mantlet.network.readers.source import RANDOM, TRAINING_MODE, blaming, printable
+from mantlet.network.readers.source import TRAINING_MODE, blaming, printable
 from mantlet.network.readers.value import squeezed
 from mantlet.network.self_check import probes
 from mantlet.network.torch_module import Layer
@@ -92,17 +92,16 @@ class UserModule(nn.Module):
         x = self.probes = torch.from_numpy(probes(domain.low.shape, domain, preprocess))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             self.layout = self._find_layout(x)
-            squashed = self(x)
+            squashed = self._seeded(x)
             if not squashed.isfinite().all(1).any():
                 raise InputError("the model gives NaN or infinite scores")
-            if not _same(squashed, self(x)):
-                raise InputError(f"the model's {RANDOM}")
+            self.is_random = not all(_same(squashed, self(x)) for _ in range(2))
             self._notice_training_mode(module, x, squashed)
             self.scores.unsquash = True
-            raw = self(x)
+            raw = self._seeded(x)
         top = squashed.gather(1, raw.argmax(1, True)), squashed.amax(1, True)
         lone = not squashed[:, 0].any() and raw.shape[1] == 2
-        self.scores.unsquash = (lone or _same(*top)) and not _same(raw, squashed)
+        self.scores.unsquash = (lone or _same(*top) or self.is_random) and not _same(raw, squashed)
         self.classes = raw.shape[1]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -119,6 +118,10 @@ class UserModule(nn.Module):
         x = x if self.preprocess is None else self.preprocess(x)
         x = x.permute(0, 2, 3, 1) if self.layout.channels_last else x
         return x.reshape(len(x), *self.layout.theirs).contiguous()  # the module may call .view()
+
+    def _seeded(self, x: Tensor) -> Tensor:
+        torch.default_generator.manual_seed(0)
+        return self(x)
 
     def _find_layout(self, x: Tensor) -> Layout:
         shape = tuple(x.shape[1:])
@@ -144,7 +147,7 @@ class UserModule(nn.Module):
             state = {name: value.clone() for name, value in self.named_buffers()}
             for ours, theirs in zip(self.scores.module.modules(), module.modules(), strict=False):
                 ours.training = theirs.training
-            if not _same(expected, self(x)):
+            if not _same(expected, self._seeded(x)):
                 log.warning(TRAINING_MODE)
             for name, value in self.eval().named_buffers():
                 value.copy_(state[name])

@@ -33,6 +33,7 @@ class Tracer(Builder):
         return Value(self, node, tuple(map(int, shape)), tuple(range(len(shape))))
 
     def add(self, op: Op, *inputs: str, name: str | None = None) -> str:
+        limits.check_nodes(len(self.nodes) // 4)  # most traced nodes fold away
         name = super().add(op, *inputs, name=name)
         limits.check_values(self.shape(name))
         return name
