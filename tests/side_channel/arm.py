@@ -18,13 +18,14 @@ SCRIPT = """SECTIONS {
 }"""
 
 
-def build(folder, source, core="cortex_m4", suffix=".S"):
+def build(folder, source, core="cortex_m4", suffix=".S", others=()):
     header = ".syntax unified; .thumb; " if suffix == ".S" else ""
     (folder / f"source{suffix}").write_text(header + source)
     (folder / "link.ld").write_text(SCRIPT)
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", "thumb-freestanding-eabi", "-O2", "-g"]
     linking = ["-nostdlib", "-T", "link.ld", "-Wl,--no-gc-sections,-e,0", "-o", "firmware.elf"]
-    subprocess.run([*zig, f"-mcpu={core}", f"source{suffix}", *linking], cwd=folder, check=True)
+    sources = [f"source{suffix}", *others]
+    subprocess.run([*zig, f"-mcpu={core}", *sources, *linking], cwd=folder, check=True)
     return Program(folder / "firmware.elf")
 
 

@@ -15,7 +15,7 @@ BUFFERS = 0x6000_0000
 """The caller's buffers start here, where no part has memory, and the stack grows down from here."""
 
 _STACK_BYTES = 1 << 13
-_RETURN = 0xF000_0000
+_RETURN = BUFFERS + 16  # any address outside the code would do
 _MOST_POINTS_A_STEP = 64  # a store of fourteen registers has 56
 _CACHE_LINE = 64
 
