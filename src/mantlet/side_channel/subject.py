@@ -70,7 +70,7 @@ def subject_of(compiled: Compiled) -> Subject:
         layers=symbols.layers,
         gadgets=symbols.gadgets,
         waived=tuple(test for test, waived in waivers.items() if waived and firmware.masked),
-        reference=lambda codes: int(model.program.run(codes[None])[0, 0]),
+        reference=lambda codes: int(model.program.run(codes[None])[0, 0]) % 2**32,
     )
 
 
