@@ -120,3 +120,11 @@ def test_a_sample_outside_the_bounds_is_not_moved_further_than_eps():
 def test_refuses_a_senseless_threat(arguments):
     with pytest.raises(InputError):
         Threat(*arguments)
+
+
+@each_attack
+def test_runs_inside_inference_mode(name):
+    with torch.inference_mode():
+        x, y = (tensor.clone() for tensor in digits(3))
+        points = ATTACKS[name](digit_model(), x, y, Threat(0.5))
+    assert survivors(digit_model(), points, y) == 0

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from mantlet.network import Builder, ops
+from tests.attacks.models import digit_model
 
 ACTIVATIONS = [
     ops.Relu(),
@@ -73,3 +74,14 @@ def branching_network(activation, seed):
     maker.add(ops.Mul(), values, maker.add(ops.Sigmoid()))
     maker.dense(4)
     return maker.network()
+
+
+def digit_network(before=(), between=(), after=()):
+    """`digit_model` as a graph, with more operators at its input, in its middle or at its end."""
+    first, second = (
+        ops.Dense(layer.weight.numpy(), layer.bias.numpy()) for layer in digit_model()[1::2]
+    )
+    builder = Builder((1, 28, 28))
+    for op in (*before, ops.Reshape((784,)), first, ops.Relu(), *between, second, *after):
+        builder.add(op)
+    return builder.network()

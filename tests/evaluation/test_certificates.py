@@ -104,3 +104,11 @@ def test_a_lead_that_only_rounding_gives_is_not_certified():
     x, y = torch.tensor([[0.9, 0.3]]), torch.tensor([0])
     assert to_module(maker.network())(x).diff() < 0
     assert Certifier(maker.network(), CPU).margins(Threat(0).around(x), y)[0, 1] > 0
+
+
+def test_every_one_of_many_classes_is_bounded_before_a_sample_is_certified():
+    network = dense_network(ops.Relu(), seed=0, classes=25)
+    x, y = samples(network, 20)
+    threat = Threat(0.02)
+    margins = Certifier(network, CPU).margins(threat.around(x), y, 1e9)
+    assert (attained(network, x, y, threat) <= margins).all() and (margins < 0).all(1).any()

@@ -66,6 +66,8 @@ def probe(
     The gradient is zero where the model gives none or NaN, and empty if not asked for.
     """
     with torch.set_grad_enabled(with_gradient):
+        # Tensors that were made in inference mode can take no part in a gradient.
+        points, goal = (t.clone() if t.is_inference() else t for t in (points, goal))
         points = points.detach().requires_grad_(with_gradient)
         scores = model(points)
         losses = loss(scores, goal)

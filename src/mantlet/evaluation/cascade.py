@@ -16,6 +16,7 @@ from mantlet.attacks.momentum import Annealed, Momentum
 from mantlet.attacks.square import Square
 from mantlet.attacks.threat import Region
 from mantlet.evaluation.effort import Budget, Effort
+from mantlet.evaluation.flips import Flips
 from mantlet.evaluation.ledger import Ledger
 from mantlet.evaluation.signs import Signs
 from mantlet.evaluation.standings import FEWEST, Standings
@@ -26,7 +27,7 @@ Run = Callable[[Region, Tensor], Tensor]
 """From a batch of goals and their regions, the best points found."""
 
 _FIRST_STEPS = 8
-_SMOOTH = 0.75
+_GOOD_YIELD = 0.1
 _FINE_SQUARES = 0.03  # the first window, when Square goes on from a gradient attack's best point
 
 
@@ -37,9 +38,8 @@ class Style(NamedTuple):
     on_true_scores: bool = False
 
 
-_STYLES = Style((1.5, 0.375, 0)), Style((3, 0.75, 0)), Style((0.75, 0.375, 0))
-_FOR_CODES = Style((3, 1.5, 0.375), on_true_scores=True)  # flips the easiest bits, not all
-_FOR_STEPS = Style((12, 3, 0.75))  # reaches saturated units far from their threshold
+_STYLES = Style((1.5, 0.375, 0)), Style((4, 1, 0)), Style((0.5, 0.125, 0))
+_FOR_CODES = Style((4, 1.5, 0.375), on_true_scores=True)  # flips the easiest bits, not all
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Cascade:
         effort = self.effort
         return [
             ("pgd, each target", self._each_target),
-            *(("pgd, nearest pairs", partial(self._round, budget)) for budget in effort.rounds),
+            *(("pgd, nearest pairs", partial(self._widening, budget)) for budget in effort.rounds),
             ("pgd, nearest pairs", self._last_rounds),
             ("apgd-ce", self._apgd),
             ("apgd-t", self._apgd_targeted),
@@ -101,13 +101,26 @@ class Cascade:
         )
 
     def _dash(self, steps: int, loss: Loss, region: Region, goal: Tensor) -> Tensor:
-        walker = Momentum(region, region.centre.clone(), steps, size=2, memory=0.5)
-        return self._walk(self.surrogate.smoothed(_SMOOTH), walker, goal, loss)
+        walker: Walker = Momentum(region, region.centre.clone(), steps, size=2, memory=0.5)
+        if threshold := self.surrogate.threshold:
+            walker = Flips(region, region.centre, steps, threshold)
+        return self._walk(self.surrogate.smoothed(), walker, goal, loss)
+
+    def _widening(self, budget: Budget) -> None:
+        """A round that breaks many of its pairs has more to find among the next nearest."""
+        while True:
+            before, pairs = (
+                self.ledger.broken.sum(),
+                len(self.standings.nearest_pairs(budget.share)),
+            )
+            self._round(budget)
+            if self.ledger.broken.sum() - before <= max(_GOOD_YIELD * pairs, 2):
+                return
+            budget = budget._replace(share=2 * budget.share)
 
     def _round(self, budget: Budget) -> None:
         goals = self.standings.nearest_pairs(budget.share)
-        styles = [*[_FOR_STEPS] * self.surrogate.is_saturated, *_STYLES]
-        styles[1:1] = [_FOR_CODES] * self.surrogate.is_exposed
+        styles = [_STYLES[0], *[_FOR_CODES] * self.surrogate.is_exposed, *_STYLES[1:]]
         for turn, style in enumerate(styles[: budget.restarts]):
             copies = len(range(turn, budget.restarts, len(styles)))
             run = partial(self._anneal, style, budget.steps // 3)
@@ -118,17 +131,34 @@ class Cascade:
         surrogate, points = self.surrogate, region.random(self.generator)
         loss = surrogate.true_margin if style.on_true_scores else surrogate.targeted_margin
         for smoothing, size, heat in zip(style.smoothing, (2, 1, 0.5), (1, 0.5, 0.2), strict=True):
-            model = surrogate.smoothed(smoothing) if smoothing else surrogate.exact
-            walker = Annealed(region, points, steps, size, 0.35, heat, self.generator)
-            points = self._walk(model, walker, goal, loss)
+            walker: Walker = Annealed(region, points, steps, size, 0.35, heat, self.generator)
+            if surrogate.threshold and smoothing:
+                walker = Flips(region, points, steps, surrogate.threshold)
+            points = self._walk(surrogate.smoothed(smoothing), walker, goal, loss)
         return points
 
     def _last_rounds(self) -> None:
         for _ in range(self.effort.most_last_rounds):
             before = self.ledger.broken.sum()
             self._round(self.effort.last_round)
+            self._polish(self.effort.last_round)
             if self.ledger.broken.sum() == before:
                 return
+
+    def _polish(self, budget: Budget) -> None:
+        """Short steps around the best points, for those that are a hair from breaking."""
+
+        def run(region: Region, goal: Tensor) -> Tensor:
+            points = region.project(self.standings.best[goal[:, 2]])
+            for size, heat in ((0.7, 0.7), (0.15, 0.2)):
+                walker = Annealed(
+                    region, points, budget.steps // 3, size, 0.35, heat, self.generator
+                )
+                points = self._walk(self.surrogate.exact, walker, goal, self.surrogate.margin)
+            return points
+
+        goals = self.standings.untargeted(self.standings.nearest(budget.share / 2))
+        self._attack(goals.repeat(budget.restarts, 1), run)
 
     def _apgd(self) -> None:
         def loss(scores: Tensor, goal: Tensor) -> Tensor:
@@ -186,7 +216,7 @@ class Cascade:
 
     def _check_gradients(self, goal: Tensor) -> None:
         surrogate, samples = self.surrogate, goal[:, 2]
-        model, start = surrogate.smoothed(_SMOOTH), self.region[samples].random(self.generator)
+        model, start = surrogate.smoothed(), self.region[samples].random(self.generator)
         flat = _count_flat(probe(model, start, goal, surrogate.margin)[2])
         self.signs.still_flat.add(flat, len(goal))
 

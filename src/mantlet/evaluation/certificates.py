@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mantlet.attacks.losses import score_of
+from mantlet.attacks.losses import rival_scores, score_of
 from mantlet.attacks.threat import Region
 from mantlet.evaluation.crown import Crown
 from mantlet.evaluation.intervals import FEW_ROUNDINGS, Bounds, linear_depths, propagate
@@ -16,6 +16,7 @@ from mantlet.network.graph import Network, Node
 from mantlet.network.torch_module import NetworkModule
 
 _VALUES_A_BATCH = 1 << 20
+_FIRST_RIVALS = 9
 _TRIAL_SAMPLES = 8
 _WORTHWHILE_YIELD = 0.12
 _COST_OF_A_VALUE = 40  # in multiplications: the passes over memory that each value takes
@@ -40,21 +41,22 @@ class Certifier:
         as it yields well, up to `work` multiplications a sample go into linear bounds on them.
         """
         classes = self.module.network.classes
+        samples_a_batch = max(1, self._rows_a_batch // min(classes, _FIRST_RIVALS))
         everyone = torch.arange(len(labels), device=labels.device)
         margins = region.centre.new_empty(len(labels), classes)
-        for rows in everyone.split(max(1, self._rows_a_batch // classes)):
+        for rows in everyone.split(samples_a_batch):
             margins[rows] = self._bound(region[rows], labels[rows], neurons=0)
         neurons = int(work / self._row_cost / 2 / max(len(self._loose), 1))
         if neurons < 8 or not self._loose:
             return margins
-        worst, order = margins.amax(1).sort(stable=True)
-        waiting, size = order[worst >= 0], _TRIAL_SAMPLES
+        order = margins.nan_to_num(posinf=0).amax(1).argsort(stable=True)
+        waiting, size = order[~(margins[order] < 0).all(1)], min(_TRIAL_SAMPLES, samples_a_batch)
         while len(waiting):
             rows, waiting = waiting[:size], waiting[size:]
             margins[rows] = margins[rows].minimum(self._bound(region[rows], labels[rows], neurons))
             if (margins[rows] < 0).all(1).float().mean() < _WORTHWHILE_YIELD:
                 break
-            size = max(min(2 * size, self._rows_a_batch // classes), _TRIAL_SAMPLES)
+            size = min(2 * size, samples_a_batch)
         return margins
 
     def _bound(self, region: Region, labels: Tensor, neurons: int) -> Tensor:
@@ -65,11 +67,19 @@ class Certifier:
         bounds = propagate(self.module, region, tighten if neurons else None)
         last = self.module.network.nodes[-1].name
         scores = bounds.clean[last]
-        classes = torch.arange(scores.shape[1], device=labels.device)
-        rise = self._rise(Crown(self.module, bounds), last, classes.expand_as(scores), 1, labels)
-        true = score_of(scores, labels)[:, None]
-        margins = scores - true + rise + FEW_ROUNDINGS * (scores.abs() + true.abs())
-        return margins.nan_to_num(torch.inf, torch.inf).scatter(1, labels[:, None], -torch.inf)
+        crown, true = Crown(self.module, bounds), score_of(scores, labels)[:, None]
+        margins = torch.full_like(scores, torch.inf).scatter(1, labels[:, None], -torch.inf)
+        ranked = rival_scores(scores, labels).argsort(dim=1, descending=True)[:, :-1]
+        # Among many classes, the likeliest show whether the rest are worth the work.
+        for rivals in ranked.tensor_split([_FIRST_RIVALS], dim=1):
+            if not rivals.numel():
+                break
+            theirs, rise = scores.gather(1, rivals), self._rise(crown, last, rivals, 1, labels)
+            leads = theirs - true + rise + FEW_ROUNDINGS * (theirs.abs() + true.abs())
+            margins.scatter_(1, rivals, leads.nan_to_num(torch.inf, torch.inf))
+            if not (leads < 0).all(1).any():
+                break
+        return margins
 
     def _tighten(self, bounds: Bounds, node: Node, neurons: int) -> None:
         """Narrows the inputs of `node` whose relaxation is loosest."""

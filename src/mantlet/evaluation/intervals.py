@@ -89,7 +89,8 @@ def propagate(module: NetworkModule, region: Region, tighten: Tighten | None = N
                 low, high = low.maximum(clean - reach), high.minimum(clean + reach)
         noise = _noise(layer, inputs, (low, high))
         if isinstance(node.op, ops.Quantize) and depths[node.name] and noise is not None:
-            noise += node.op.scale  # integer runtimes rescale a sum in fixed point, and may differ
+            # Integer runtimes rescale a sum in fixed point, and may land on the next step.
+            noise += node.op.scale * max(1, math.ceil(2 * node.op.slack / node.op.scale))
         bounds.noise[node.name] = noise
         bounds.boxes[node.name] = (low, high) if noise is None else (low - noise, high + noise)
     return bounds

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from mantlet.attacks.loop import Averaged
+from mantlet.attacks.loop import Averaged, probe
 from mantlet.attacks.threat import Ball, Region
 from mantlet.data import Dataset
 from mantlet.errors import CheckError, InputError
@@ -92,9 +92,9 @@ def round_towards(coding: Any, clean: NDArray, points: NDArray) -> NDArray:
     """The furthest coded value between each clean value and its point; else the clean value."""
     move = points - clean
     slack = 2 * np.spacing(np.maximum(np.abs(points), np.abs(clean)))  # 8/255 is not exact
-    rounded = clean
-    for candidate in (points - np.sign(move) * coding.step, points):
-        coded = coding.decode(coding.encode(candidate)).reshape(clean.shape)
+    nearest, rounded = coding.encode(points), clean
+    for codes in (nearest - np.sign(move).astype(nearest.dtype), nearest):
+        coded = coding.decode(codes.clip(0, coding.levels - 1))
         fits = (np.abs(coded - clean) <= np.abs(move) + slack) & ((coded - clean) * move > 0)
         rounded = np.where(fits, coded, rounded)
     return rounded.astype(np.float32)
@@ -127,14 +127,25 @@ def _of_module(model: nn.Module, dataset: Dataset, preprocessing: dict[str, Any]
 
     matched = match_classes(module, dataset)
     if module.is_random:
-        averaged = Averaged(module, DRAWS_A_STEP)
+        averaged = Averaged(_differentiable(module), DRAWS_A_STEP)
         return Subject(matched, averaged, None, _float_judge(votes), module.classes, is_random=True)
     try:
         network = read_network(model, dataset, **preprocessing)
     except (InputError, CheckError) as error:
         log.info("The module is attacked as it is, and gets no certificate: %s", error)
-        return Subject(matched, module, None, _float_judge(scores), module.classes)
+        return Subject(matched, _differentiable(module), None, _float_judge(scores), module.classes)
     return _of_network(network, dataset, _float_judge(scores))
+
+
+def _differentiable(module: Any) -> nn.Module:
+    """A module that cannot be asked for a gradient gives none, and Square takes over."""
+    try:
+        probe(
+            module, module.probes.to(best_device()), module.probes, lambda scores, _: scores[:, -1]
+        )
+    except RuntimeError:
+        module.register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+    return module
 
 
 def _float_judge(run: Any) -> tuple[Judge]:

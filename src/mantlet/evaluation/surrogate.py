@@ -6,8 +6,9 @@ from functools import cached_property
 import torch
 from torch import Generator, Tensor
 
-from mantlet.attacks.loop import Model, probe
+from mantlet.attacks.loop import Model, probe, search
 from mantlet.attacks.losses import labels_of, margin, targeted_margin
+from mantlet.attacks.momentum import Momentum
 from mantlet.attacks.threat import Ball, Region, Threat
 from mantlet.evaluation.exposure import Window, expose, gate_of, soften
 from mantlet.evaluation.kernels import has_fast_bfloat16, in_bfloat16, streamlined
@@ -17,7 +18,8 @@ from mantlet.network import Network, ops, to_module
 _VALUES_A_BATCH = 1 << 19  # in the largest layer: a step then stays in the processor's caches
 _MOST_ROWS = 512
 _GPU_FACTOR = 32
-_SATURATED = 0.25
+_STRETCHES = (0.75, 1.5, 3, 6, 12)  # in multiples of what a random move does to a layer
+_TRIAL_STEPS = 4
 _WORTH_BFLOAT16 = 200_000  # multiplications a sample
 _BFLOAT16_LOSS = 0.05  # the share of one step's gain that its rounding may cost, or misreport
 
@@ -32,9 +34,11 @@ class Surrogate:
     def __init__(
         self, subject: Subject, threat: Threat, trial: Tensor, labels: Tensor, generator: Generator
     ) -> None:
-        self._subject, self._labels = subject, labels
+        self._subject = subject
         self._network: Network | None = None
         self._window: Window | None = None
+        self.threshold: Window | None = None
+        """Under L2, where a steep input gate changes."""
         self._smoothed: dict[float, Model] = {}
         self.rivals, self.is_exposed = subject.classes, False
         self._ceiling = math.inf
@@ -52,8 +56,11 @@ class Surrogate:
         rows = min(max(_VALUES_A_BATCH // largest, 4), _MOST_ROWS)
         self._bucket = 2 ** min(max(rows.bit_length() - 4, 0), 4)
         self.rows = rows // self._bucket * self._bucket * (_GPU_FACTOR if trial.is_cuda else 1)
-        self._trial = self.narrow(threat.around(trial))
-        noise = torch.empty_like(trial).normal_(generator=generator)
+        self._trial, self._labels = (
+            self.narrow(threat.around(trial[: self.rows])),
+            labels[: self.rows],
+        )
+        noise = torch.empty_like(self._trial.centre).normal_(generator=generator)
         self._probes = self._trial.project(self._trial.centre + self._trial.steepest(noise))
 
     def narrow(self, region: Region) -> Region:
@@ -63,14 +70,12 @@ class Surrogate:
     def exact(self) -> Model:
         return self._runnable(self._network) if self._network else self._subject.module
 
-    def smoothed(self, share: float) -> Model:
-        """With gradients averaged over a `share` of what eps moves each activation by, and
-        perhaps in bfloat16."""
-        if self._network is None:
+    def smoothed(self, share: float = 1) -> Model:
+        """With a `share` of the smoothing that suits the model, and perhaps in bfloat16."""
+        if self._network is None or not share:
             return self.exact
         if share not in self._smoothed:
-            network = soften(self._network, self._trial, self._probes, share)
-            self._smoothed[share] = self._runnable(network, self._bfloat16_serves)
+            self._smoothed[share] = self._softened(share * self._stretch)
         return self._smoothed[share]
 
     def contest(self, scores: Tensor, goal: Tensor) -> Tensor:
@@ -94,24 +99,31 @@ class Surrogate:
         return targeted_margin(true, goal)
 
     @cached_property
-    def is_saturated(self) -> bool:
-        """Whether hidden layers give a far smaller gradient than they do when smoothed."""
-        exact, smooth = (
-            probe(model, self._probes, self._labels, self.margin)[2]
-            .flatten(1)
-            .abs()
-            .sum(1)
-            .median()
-            for model in (self.exact, self.smoothed(0.75))
-        )
-        return bool(exact < _SATURATED * smooth)
+    def _stretch(self) -> float:
+        """The smoothing under which a few steps get furthest on the trial samples."""
+        region, labels = self._trial, self._labels
+
+        def reached(stretch: float) -> float:
+            walker = Momentum(region, region.centre.clone(), _TRIAL_STEPS, size=2, memory=0.5)
+            points = search(self._softened(stretch), walker, labels, self.margin, None).points
+            return float(probe(self.exact, points, labels, self.margin, False)[1].nanmean())
+
+        return max(_STRETCHES, key=reached)
+
+    def _softened(self, width: float) -> Model:
+        assert self._network
+        network = soften(self._network, self._trial, self._probes, width)
+        return self._runnable(network, self._bfloat16_serves)
 
     def _open_gate(self, network: Network, threat: Threat, trial: Tensor) -> None:
         everywhere = threat.anywhere(trial[:1])
+        window = Window.of(network, everywhere.low, everywhere.high)
         if isinstance(everywhere, Ball):
+            is_steep = (window.high - window.low < (everywhere.high - everywhere.low) / 2).any()
+            self.threshold = window if is_steep else None
             how = "passed gradients straight through"
         else:
-            self._window = Window.of(network, everywhere.low, everywhere.high)
+            self._window = window
             how = "attacked the exact interval behind it"
         self.findings.append(f"The input passes through a threshold or is rounded: {how}.")
 

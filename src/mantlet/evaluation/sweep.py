@@ -65,9 +65,7 @@ class Sweep:
         progress = Progress(f"Attacking at eps {threat.eps:.4g}", len(split))
         x, y = self._tensors(split[:_TRIAL_SAMPLES])
         surrogate = Surrogate(self.subject, threat, x, y, self.generator)
-        if self.with_cascade:
-            saturated = "Hidden layers saturate: attacked through widely smoothed gradients."
-            outcome.findings = surrogate.findings + [saturated] * surrogate.is_saturated
+        outcome.findings = surrogate.findings if self.with_cascade else []
         for rows in _batches(split):
             part = split[rows]
             ledger = Ledger(self.subject.judges, threat, part.x, part.y, self.subject.classes)
@@ -126,6 +124,7 @@ class Sweep:
         chosen = [
             (name, partial(run_attack, attack, *rest)) for name, attack in self.chosen.items()
         ]
+        chosen = chosen if threat.eps else []
         stages = [*stages, *chosen] if cascade else [*chosen, *stages]
         for name, stage in stages:
             before, share_left = int(ledger.broken.sum()), 1.0
