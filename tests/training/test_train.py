@@ -14,6 +14,8 @@ from mantlet.errors import CheckError, InputError
 from mantlet.network import Runner, to_onnx
 from mantlet.training.defences import DEFENCES, Defence
 from mantlet.training.holdout import hold_out
+from mantlet.training.schedule import Budget, Schedule
+from mantlet.training.tempered import Tempered
 from tests.training.helper import accuracy_under_foolbox, robust_and_fragile
 
 
@@ -107,12 +109,40 @@ def test_the_most_robust_checkpoint_is_kept(features, caplog, monkeypatch):
     assert "did not improve" in caplog.text
 
 
+def test_a_given_model_is_not_traded_for_a_constant_answer(features, plain, monkeypatch):
+    always_zero = Defence(lambda model, batch: -model(batch.x).log_softmax(1)[:, 0].mean())
+    monkeypatch.setitem(DEFENCES, "constant", always_zero)
+    result = mantlet.train(features, 0.1, from_model=plain.network, defence="constant", epochs=6)
+    assert result.checkpoints[-1].robust_accuracy > result.given.robust_accuracy
+    assert result.validation is result.given
+
+
+def test_eps_rises_quickly_only_while_the_model_copes(plain):
+    def share_at_full_eps(is_coping):
+        schedule = Schedule(Budget(epochs=10), plain.network, 3200)
+        while schedule.eps < 1:
+            schedule.advance(is_coping)
+        return schedule.done
+
+    assert share_at_full_eps(True) == pytest.approx(0.2, abs=0.01)
+    assert share_at_full_eps(False) == pytest.approx(0.7, abs=0.01)
+
+
+def test_the_learned_confidence_is_folded_into_the_weights(features, plain):
+    model = Tempered(plain.network, trainable=False)
+    model.log_gain.fill_(-2)
+    folded = model.scaled(plain.network)
+    assert len(folded.nodes) == len(plain.network.nodes)
+    expected = model(torch.from_numpy(features.test.x))
+    np.testing.assert_allclose(Runner(folded)(features.test.x), expected, atol=1e-5)
+
+
 def test_minutes_fits_the_whole_schedule_into_the_time(features, monkeypatch):
     clock = iter(range(10**6))
     monkeypatch.setattr(time, "monotonic", lambda: next(clock) / 10)
     result = mantlet.train(features, 0.1, minutes=0.5)
     assert 30 <= result.seconds < 32
-    assert len(result.checkpoints) == 4
+    assert len(result.checkpoints) == 3
 
 
 def test_divergence_stops_with_a_message_and_writes_nothing(features, tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ COMMANDS = (
     "guard",
     "compile",
     "leakage",
+    "cpa",
     "tvla",
 )
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130

@@ -17,6 +17,7 @@ from mantlet.cli.common import (
     number_list,
     save_json,
     say,
+    table,
 )
 
 
@@ -68,11 +69,14 @@ def train(
         seed=seed,
     )
     save_json(json, result)
-    kept = result.validation
-    attacked = "" if kept.robust_accuracy is None else f", {kept.robust_accuracy:.1%} under PGD"
     say(
-        f"Trained {result.parameters:,} parameters for {result.epochs:.3g} epochs "
-        f"in {result.seconds:.0f} s",
-        f"On {kept.samples:,} validation samples: {kept.clean_accuracy:.1%} clean{attacked}",
-        f"Wrote {out}; `mantlet evaluate` measures it on test data",
+        f"Trained {result.parameters:,} parameters for {round(result.epochs, 2):g} epochs "
+        f"in {result.seconds:.0f} s"
     )
+    rows = [(f"{result.validation.samples:,} validation samples", "Clean", "Under PGD")]
+    for name, point in ("Before", result.given), ("Trained", result.validation):
+        if point:
+            robust = "-" if point.robust_accuracy is None else f"{point.robust_accuracy:.1%}"
+            rows.append((name, f"{point.clean_accuracy:.1%}", robust))
+    table(rows)
+    say(f"Wrote {out}; `mantlet evaluate` measures it on test data")

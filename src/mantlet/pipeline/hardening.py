@@ -9,6 +9,8 @@ from mantlet import masking
 from mantlet.data import Bounds, Dataset, demo_digits, load_data
 from mantlet.detection import FALSE_ALARMS, check_false_alarms, guard
 from mantlet.evaluation import evaluate
+from mantlet.masking.integer_model import loss_limit
+from mantlet.masking.sources import HOST_SOURCES
 from mantlet.network import Network, save
 from mantlet.network.inputs import Numbers
 from mantlet.output import check_folder, new_folder
@@ -16,7 +18,7 @@ from mantlet.pipeline.origin import Origin, command_line, name_of
 from mantlet.progress import log
 from mantlet.report import Hardening, judge, render
 from mantlet.results import to_json
-from mantlet.side_channel.assessment import check_traces, leakage
+from mantlet.side_channel import check_traces, leakage
 from mantlet.training.architectures import DEFAULT_DEVICE, Design
 from mantlet.training.inputs import positive_eps, read_model
 from mantlet.training.run import fit, new_network, refuse_preprocessing
@@ -95,7 +97,12 @@ class _Job:
         target = self._check()
         firmware = f"firmware/{target}"
         shipped = "model.onnx", "guarded.onnx", f"{firmware}/firmware.elf"
-        with new_folder(out, (*shipped, "report.html", "report.json")) as folder:
+        code = (
+            f"firmware/{to}/{name}"
+            for to in ("host", target)
+            for name in (*HOST_SOURCES, "model.h")
+        )
+        with new_folder(out, (*shipped, *code, "report.html", "report.json")) as folder:
             dataset, eps, seed = self.dataset, self.eps, self.seed
             log.info("[1/5] Training against attacks")
             training = fit(
@@ -138,6 +145,7 @@ class _Job:
     def _check(self) -> str:
         """Whatever would stop a later stage, before the first has spent time. Gives the target."""
         check_traces(self.traces)
+        loss_limit(self.network, self.max_loss)
         check_false_alarms(self.false_alarms, len(self.dataset.train))
         self.dataset.test  # noqa: B018 (a damaged file shows only when it is decoded)
         target = masking.find_device(self.device).target if self.device else "cortex-m4"

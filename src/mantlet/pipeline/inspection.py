@@ -42,7 +42,7 @@ def inspect(model: Any, data: Any = None, *, bounds: Bounds = None) -> Inspectio
     """
     dataset = None if data is None else load_data(data, bounds=bounds, fitting=False)
     if isinstance(model, str | os.PathLike) and Path(model).is_dir():
-        compiled = masking.open_compiled(model)
+        compiled = masking.open_compiled(Path(model))
         network, stages = (
             read_network(compiled.model.network, dataset),
             _of_build(compiled.firmware),

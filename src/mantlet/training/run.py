@@ -34,6 +34,8 @@ class Training:
     """Learnt from. The validation samples come on top."""
     epochs: float
     seconds: float
+    given: Checkpoint | None
+    """The model that training started from, if there was one."""
     validation: Checkpoint
     """The checkpoint that was kept."""
     checkpoints: tuple[Checkpoint, ...]
@@ -118,18 +120,7 @@ def fit(
     threat, schedule = Threat(eps, "linf", dataset.domain), Schedule(budget, network, len(fitting))
     trainer = Trainer(network, fitting, validation, threat, method, schedule, is_fresh, seed)
     checkpoints = tuple(trainer.checkpoints())
-    # From the last, which so wins a tie.
-    best = max(
-        reversed(checkpoints),
-        key=lambda point: (method.is_robust and point.robust_accuracy, point.clean_accuracy),
-    )
-    if not best.epochs:
-        log.warning("Training did not improve on the given model, so its weights are kept.")
-    if best.clean_accuracy <= 1.05 * np.bincount(validation.y).max() / len(validation):
-        log.warning(
-            "The model does no better than always naming the commonest class. "
-            "Train for longer, or with a smaller --eps."
-        )
+    best = _best(checkpoints, method.is_robust, np.bincount(validation.y).max() / len(validation))
     # Features keep their scaling: their units differ too much to share a learning rate later.
     folds = is_fresh and dataset.domain.is_image
     trained = without_standardiser(best.network) if folds else best.network
@@ -143,7 +134,25 @@ def fit(
         samples=len(fitting),
         epochs=checkpoints[-1].epochs,
         seconds=time.monotonic() - started,
+        given=None if is_fresh else checkpoints[0],
         validation=best,
         checkpoints=checkpoints,
         network=replace(trained, provenance={**recipe, "seed": seed, **origin}),
     )
+
+
+def _best(checkpoints: Sequence[Checkpoint], is_robust: bool, commonest: float) -> Checkpoint:
+    """A constant answer withstands every attack, so such a model is taken only if all are so."""
+    useful = [point for point in checkpoints if point.clean_accuracy > commonest + 0.02]
+    if not useful:
+        log.warning(
+            "The model does no better than always naming the commonest class. "
+            "Train for longer, or with a smaller --eps."
+        )
+    best = max(
+        reversed(useful or checkpoints),  # so that the later wins a tie
+        key=lambda point: (is_robust and point.robust_accuracy, point.clean_accuracy),
+    )
+    if not best.epochs:
+        log.warning("Training did not improve on the given model, so its weights are kept.")
+    return best

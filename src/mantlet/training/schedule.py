@@ -14,7 +14,8 @@ _MOST_MULTIPLICATIONS = 4e11
 
 _STEPS_WANTED = 4000
 _BATCH_SIZES = 32, 512
-_RATE_WARM_UP, _EPS_WARM_UP = 0.05, 0.2
+_RATE_WARM_UP = 0.05
+_FASTEST_EPS_WARM_UP, _SLOWEST_EPS_WARM_UP = 0.2, 0.7
 
 
 @dataclass(frozen=True)
@@ -41,25 +42,27 @@ class Schedule:
         self.batch_size = int(min(max(size, _BATCH_SIZES[0]), _BATCH_SIZES[1], samples))
         self.steps = 0
         self.done = 0.0
+        self.eps = 0.0
+        """As a share of the full eps."""
         self._seconds = budget.minutes and 60 * budget.minutes
         self._started = time.monotonic()
 
-    def advance(self) -> float:
-        """Counts one step, and returns the share of the budget that it took."""
+    def advance(self, is_coping: bool) -> float:
+        """Counts one step, and returns the share of the budget that it took.
+
+        Eps grows slowly unless the model copes: an attack that always wins leaves a constant model.
+        """
         self.steps += 1
         before = self.done
         if self._seconds:
             self.done = (time.monotonic() - self._started) / self._seconds
         else:
             self.done = self.steps * self.batch_size / self.planned_samples
+        faster = self.eps + is_coping * (self.done - before) / _FASTEST_EPS_WARM_UP
+        self.eps = min(max(faster, (self.done / _SLOWEST_EPS_WARM_UP) ** 2), 1)
         return self.done - before
 
     @property
     def rate(self) -> float:
         """As a share of the peak: up quickly, then straight down to zero."""
         return min(0.05 + self.done / _RATE_WARM_UP, (1 - self.done) / (1 - _RATE_WARM_UP))
-
-    @property
-    def eps(self) -> float:
-        """As a share of the full eps, which from the first step can leave a constant model."""
-        return min(self.done / _EPS_WARM_UP, 1)
