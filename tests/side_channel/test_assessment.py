@@ -165,6 +165,11 @@ def test_a_wrong_label_stops_the_test(tmp_path):
         assess(toy(tmp_path, reference=lambda codes: 3), 800)
 
 
+def test_a_generator_that_stands_still_stops_the_test(tmp_path):
+    with pytest.raises(CheckError, match="never renews"):
+        assess(toy(tmp_path, renew_key="nop"), 800)
+
+
 def test_a_path_that_depends_on_earlier_inferences_is_refused(tmp_path):
     body = ["ldr r7, [r12, #4]", "eor r7, #1", "str r7, [r12, #4]", "cbz r7, 1f; nop; 1:"]
     with pytest.raises(CheckError, match="different path"):

@@ -20,7 +20,7 @@ function refill
     ldr r4, =key; ldr r5, =pool; ldr r6, [r4]; ldr r7, =0x9e3779b9; movs r3, #5
 1:  add r6, r7; eor r8, r6, r6, lsr #16; mul r8, r7; eor r8, r8, r8, lsr #13; mul r8, r7
     eor r8, r8, r8, lsr #16; str r8, [r5], #4; subs r3, #1; bne 1b
-    str r6, [r4]; bx lr
+    {renew_key}; bx lr
 function toy_predict_shared
     push {{lr}}; bl refill
     ldr r4, =pool; ldr r12, =weights
@@ -41,9 +41,11 @@ FIRST_BODY_LINE = SOURCE.splitlines().index("{body}") + 1
 SOUND = ["ldr r3, [r0]", "ldr r4, [r12]", "ldr r5, [r1]"]
 
 
-def toy(folder, body=SOUND, *, refresh=True, **fields):
+def toy(folder, body=SOUND, *, refresh=True, renew_key="str r6, [r4]", **fields):
     steps = ("add r5, r3", "sub r6, r3") if refresh else ("nop", "nop")
-    source = SOURCE.format(body="\n".join(body), refresh_first=steps[0], refresh_second=steps[1])
+    source = SOURCE.format(
+        body="\n".join(body), refresh_first=steps[0], refresh_second=steps[1], renew_key=renew_key
+    )
     defaults = {
         "program": build(folder, source),
         "name": "toy",

@@ -105,11 +105,11 @@ class Crew:
         progress: Progress,
         rng: np.random.Generator,
     ) -> None:
-        jobs = []
+        jobs: list[tuple[int, list[int], np.random.Generator]] = []
         for cohort, count in enumerate(windows[0].counts):
             batches = split(count, math.ceil(count / self.batch))
             parts = min(self.workers // math.gcd(self.workers, COHORTS), len(batches))
-            jobs += [(cohort, batches[part::parts], *rng.spawn(1)) for part in range(parts)]
+            jobs += [(cohort, batches[part::parts], rng.spawn(1)[0]) for part in range(parts)]
 
         def run(job: tuple[int, list[int], np.random.Generator]) -> None:
             cohort, batches, rng = job

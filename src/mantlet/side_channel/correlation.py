@@ -88,11 +88,11 @@ def guess_weights(inputs: Words, samples: NDArray) -> tuple[NDArray[np.int32], f
     for bit in range(32):
         one, low_bits = np.uint32(1 << bit), np.uint32((2 << bit) - 1)
         kept = max(256 >> bit // 2, 8)  # the first bits are the least certain
-        guesses, scores = np.vstack([guesses, guesses]), np.vstack([scores, scores])
+        guesses, scores = _twice(guesses), _twice(scores)
         guesses[len(guesses) // 2 :, 0] |= one
         sums = guesses[:, :1]
         for place in range(1, 1 + count):
-            guesses, scores, sums = (np.vstack([x, x]) for x in (guesses, scores, sums))
+            guesses, scores, sums = map(_twice, (guesses, scores, sums))
             guesses[len(guesses) // 2 :, place] |= one
             sums = sums + guesses[:, place, None] * inputs[place - 1]
             scores[:, place - 1] = _unit(np.bitwise_count(sums & low_bits)) @ observed[place - 1]
@@ -100,6 +100,10 @@ def guess_weights(inputs: Words, samples: NDArray) -> tuple[NDArray[np.int32], f
             guesses, scores, sums = guesses[best], scores[best], sums[best]
         progress.advance()
     return guesses[0, 1:].view(np.int32), float(scores[0].mean())
+
+
+def _twice(rows: NDArray) -> NDArray:
+    return np.vstack([rows, rows])
 
 
 def _unit(rows: NDArray) -> NDArray[np.float32]:

@@ -146,9 +146,13 @@ class Device:
         machine.reset()
         if secrets.weights is not None and secrets.weights is not self.shipped:
             machine.rows[self._weight_rows, 1:] = secrets.weights[:, None]
-        for name in filter(None, (self.subject.key, self.subject.pool)):
-            state = machine.at(self.subject.program.symbol(name))
-            state[:] = _random_words(rng, *state.shape) * self._randomness
+        key = self.key(machine)
+        key[:] = _random_words(rng, *key.shape) * self._randomness
+
+    def key(self, machine: Machine) -> Words:
+        """A view of the generator's state; empty if there is no generator."""
+        name = self.subject.key
+        return machine.at(self.subject.program.symbol(name)) if name else machine.rows[:0]
 
     def start(self, machine: Machine, secrets: Secrets, rng: np.random.Generator) -> Words:
         """Calls the inference on freshly shared inputs, and gives those inputs by lanes."""

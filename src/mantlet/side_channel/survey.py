@@ -34,12 +34,13 @@ class Survey:
 
 
 def survey(device: Device, rng: np.random.Generator) -> Survey:
-    """Also checks the simulated label against the integer model's."""
+    """Also checks the label against the integer model's, and that the generator moves on."""
     subject, program = device.subject, device.subject.program
     machine = device.machine(BLOCK)
     device.switch_on(machine, device.usual, rng)
     inputs = device.start(machine, device.usual, rng)
     machine.rows[:] = machine.rows[:, :1].copy()  # lanes that are all alike cannot diverge
+    key = device.key(machine).copy()
     names = (None, *dict.fromkeys(subject.layers.values()))
     owners = _owners(subject, names)
     seen = np.zeros((len(names), len(owners)), bool)
@@ -67,6 +68,9 @@ def survey(device: Device, rng: np.random.Generator) -> Survey:
             f"{program.path} gives label {label} in the simulator, and its integer model "
             f"{expected}; compile the model again"
         )
+    if key.size and np.array_equal(key, device.key(machine)):
+        # Each simulated trace has a key of its own, so the tests themselves would not see this.
+        raise CheckError(f"{program.path} never renews its generator's key, so its masks repeat")
     visits = np.sort(np.concatenate(first_visits))
     return Survey(machine.step, np.array(points), visits, names, *map(np.array, (starts, numbers)))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.errors import InputError
+from mantlet.errors import CheckError, InputError
 from mantlet.side_channel.simulator import kernel
 from mantlet.side_channel.simulator.micro import BUSES, COUNTED, LR, NONE, ROWS, SP, Stop
 from mantlet.side_channel.simulator.program import Program, Span
@@ -20,7 +20,7 @@ _MOST_POINTS_A_STEP = 64  # a store of fourteen registers has 56
 _CACHE_LINE = 64
 
 
-class Divergence(Exception):
+class Divergence(CheckError):
     """The traces left lock-step at `step`: they differ in a branch or an address."""
 
     def __init__(self, kind: str, address: int, step: int) -> None:

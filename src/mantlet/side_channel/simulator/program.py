@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 import capstone
 import numpy as np
-from elftools.common.exceptions import DWARFError, ELFError
+from elftools.common.exceptions import ELFError
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from mantlet.errors import InputError
+from mantlet.progress import log
 from mantlet.side_channel.simulator import thumb
 from mantlet.side_channel.simulator.micro import Micro, without_leakage
 
 _LONGEST_IT_BLOCK = 18  # bytes
+_LARGEST_SEGMENT = 100_000_000
 
 
 class Span(NamedTuple):
@@ -53,6 +55,8 @@ class Program:
             raise ELFError("it is not for an Arm processor")
         self.segments, code = [], []
         for part in elf.iter_segments("PT_LOAD"):
+            if max(part["p_memsz"], part["p_filesz"]) > _LARGEST_SEGMENT:
+                raise ELFError(f"it has a segment of over {_LARGEST_SEGMENT // 10**6} MB")
             data = part.data()
             if len(data) < part["p_filesz"]:
                 raise ELFError("it is cut short")
@@ -108,8 +112,8 @@ class Program:
                     known = row.line and not row.end_sequence
                     place = f"{names[row.file - first_file]}:{row.line}" if known else None
                     lines.append((row.address, place))
-        except (DWARFError, ELFError) as error:
-            raise InputError(f"cannot read the source lines of {self.path}: {error}") from error
+        except Exception:  # pyelftools meets damage with many kinds of error; the leaks stand
+            log.warning("The source lines in %s cannot be read.", self.path)
         return sorted(lines, key=lambda line: (line[0], line[1] is not None))
 
     def decode(self, address: int) -> None:
