@@ -35,7 +35,7 @@ class Stem:
             if node.inputs != (self._end,) or uses[self._end] > 1 or not _keeps_boxes(node.op):
                 break
             self._length, self._end = self._length + 1, node.name
-        self._module = to_module(replace(network, nodes=network.nodes[: self._length]))
+        self._module = to_module(network)
         nodes = tuple(
             replace(
                 node, inputs=tuple(INPUT if name == self._end else name for name in node.inputs)
