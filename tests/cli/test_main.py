@@ -100,6 +100,14 @@ def test_a_terminated_run_leaves_nothing_behind(folder):
     assert [path.name for path in folder.iterdir()] == ["waves.npz"]
 
 
+def test_onnxruntime_keeps_no_telemetry(folder):
+    assert run([*TRAIN, "--out", "m.onnx"]) == 0
+    (home := folder / "home").mkdir()
+    command = [sys.executable, "-m", "mantlet", "predict", "m.onnx", *DATA]
+    subprocess.run(command, env={"HOME": str(home)}, capture_output=True, check=True)
+    assert not list(home.rglob("*onnxruntime*"))
+
+
 def test_tables_spell_out_control_characters_and_stay_aligned(capsys):
     table([("a\n\x1b[1m", 1), ("[b]é", 22)])
     assert capsys.readouterr().out == "a\\n\\x1b[1m  1\n[b]é        22\n"
