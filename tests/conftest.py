@@ -1,7 +1,10 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+
+import mantlet  # noqa: F401  (before any test imports onnxruntime, to turn its telemetry off)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -13,3 +16,16 @@ def shared():
         reason = "../shared, with the public data, models and traces, is absent"
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Finds a program that `make test` installs from the system's packages where it can."""
+
+    def find(name):
+        if not shutil.which(name):
+            reason = f"{name} is not installed"
+            pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+        return name
+
+    return find

@@ -1,9 +1,13 @@
 """Harden a small neural network against adversarial inputs and power analysis."""
 
+import os
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+# Unless told before it starts, onnxruntime reports usage to its maker. mantlet works offline.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Resolved on first use, so that `import mantlet` loads no heavy library.
 _HOMES = {

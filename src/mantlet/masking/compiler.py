@@ -14,7 +14,7 @@ from mantlet.masking.integer_model import IntegerModel, quantise
 from mantlet.masking.plan import Options, Plan
 from mantlet.masking.sources import HOST_SOURCES, THUMB_SOURCES, Sources
 from mantlet.masking.thumb.library import Library, Meter
-from mantlet.network import read_network
+from mantlet.network import check_preprocessing, read_with_data
 from mantlet.network.inputs import Numbers
 from mantlet.output import check_folder, new_folder
 
@@ -45,9 +45,11 @@ def compile(
     options = Options.checked(target, device, unmasked, public_input, weights, name)
     command = toolchain.find_compiler(compiler)
     check_folder(out)
-    dataset = load_data(data, bounds=bounds)
-    network = read_network(model, dataset, scale=scale, mean=mean, std=std)
+    preprocessing = {"scale": scale, "mean": mean, "std": std}
+    network, dataset = read_with_data(model, load_data(data, bounds=bounds), **preprocessing)
     integer_model = quantise(network, dataset, approximation=approximation, max_loss=max_loss)
+    accuracy = integer_model.fidelity.float_accuracy
+    check_preprocessing(network, dataset, accuracy, split=dataset.train, **preprocessing)
     return _build(integer_model, out, options, command)
 
 

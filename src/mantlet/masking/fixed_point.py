@@ -110,8 +110,10 @@ class FixedPoint:
         """Of two arranged, uniform values, first cut to these signed widths."""
         a, b = self.without_offset(a, bits[0]), self.without_offset(b, bits[1])
         # A product needs independent sharings, even for a square.
-        second = self.apply(Linear(), b.tensor) if b.tensor == a.tensor else b.tensor
-        return Stored.whole(self.apply(Product(), a.tensor, second), a.shape, a.scale * b.scale)
+        square = a.tensor == b.tensor
+        second = self.apply(Linear(), b.tensor) if square else b.tensor
+        tensor = self.apply(Product(square), a.tensor, second)
+        return Stored.whole(tensor, a.shape, a.scale * b.scale)
 
     def without_offset(self, x: Stored, bits: int) -> Stored:
         scale = x.scale.flat[0]

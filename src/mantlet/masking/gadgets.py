@@ -5,7 +5,7 @@ share it is the plain operation, which is how the integer reference and unmasked
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import ClassVar, NamedTuple
 
@@ -169,13 +169,16 @@ class Sum(_Binary):
 
 @dataclass(frozen=True)
 class Product(_Binary):
+    square: bool = field(default=False, compare=False)
+    """Whether the operands are two sharings of one value. It tightens the bounds, no more."""
+
     def apply(self, random: Random, *inputs: Shared) -> Shared:
         mask = random()
         return multiply_accumulate([mask], inputs[:1], inputs[1:])[0], -mask
 
     def bounds(self, *inputs: Bounds) -> Bounds:
         corners = [a * b for a in inputs[0] for b in inputs[1]]
-        return min(corners), max(corners)
+        return 0 if self.square else min(corners), max(corners)
 
 
 @dataclass(frozen=True)

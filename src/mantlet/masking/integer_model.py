@@ -89,7 +89,7 @@ def quantise(
     in points of accuracy: by default 0.1 for one hidden dense layer, and 0.3 for anything deeper.
     """
     require_supported(network)
-    limit = _loss_limit(network, max_loss)
+    limit = loss_limit(network, max_loss)
     expanded, coding = network.expanded(), InputCoding(dataset.domain)
     ladder = (Approximation.parse(approximation),) if approximation else LADDER
     affordable = int(_CHECK_MULTIPLICATIONS / max(expanded.multiplications, 1))
@@ -103,7 +103,8 @@ def quantise(
         fidelity, is_good = check.run(program, may_give_up=not is_last)
         if is_good:
             break
-    if fidelity.loss > limit and not is_good:
+    # In a small data set one sample may weigh more than the limit, and it proves nothing.
+    if fidelity.loss > max(limit, 1.5 / fidelity.samples):
         raise CheckError(
             f"the integer model loses {100 * fidelity.loss:.2f} points of accuracy on "
             f"{fidelity.samples:,} training samples, and the limit is {100 * limit:g}; "
@@ -115,7 +116,7 @@ def quantise(
     return IntegerModel(lambda: network, coding, program, names, chosen, fidelity, examples)
 
 
-def _loss_limit(network: Network, points: float | None) -> float:
+def loss_limit(network: Network, points: float | None) -> float:
     if points is None:
         weighted = [node.op for node in network.nodes if isinstance(node.op, ops.Dense | ops.Conv)]
         shallow = len(weighted) <= 2 and all(isinstance(op, ops.Dense) for op in weighted)

@@ -144,12 +144,21 @@ class Plan:
 
     @property
     def ram_by_bank(self) -> list[int]:
-        """Bytes at most, with the stack in the device's last bank."""
+        """Bytes at most, with the stack."""
+        needs = self._static_bytes()
+        needs[self.stack_bank] += STACK_RESERVE
+        return needs
+
+    @property
+    def stack_bank(self) -> int:
+        fits_first = self._static_bytes()[0] + STACK_RESERVE <= self.device.banks[0]
+        return 0 if fits_first else len(self.device.banks) - 1
+
+    def _static_bytes(self) -> list[int]:
         needs = [0] * len(self.device.banks)
         for n, bank in enumerate(self.banks if self.options.refreshes else []):
             needs[n] = self._bytes(bank)
         needs[0] += self._fixed_bytes
-        needs[-1] += STACK_RESERVE
         return needs
 
     @property

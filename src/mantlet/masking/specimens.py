@@ -30,21 +30,21 @@ def specimen(name: str) -> IntegerModel:
 
     Every specimen also refreshes its weights, and has a whole tile of rows and a short one.
     """
-    rng, program = np.random.default_rng(0), Program(_INPUTS, levels=1 << 16)
-    largest = 1 if name == "product" else 1 << 10
+    rng, program = np.random.default_rng(0), Program(_INPUTS, levels=1 << 8)
+    largest = 1 << (7 if name == "product" else 18)
     shape = (_INPUTS, 1, 1 if name in ("depthwise", "product") else _INPUTS)
     weights = rng.integers(-largest, largest, shape, endpoint=True)
-    bias = -weights.sum((1, 2)) << 15
+    bias = -weights.sum((1, 2)) << 7
     last = program.append(Convolution(name, (0,), Grid(Axis(), Axis(), _INPUTS), weights, bias))
     if gadget := _GADGETS.get(name):
         sources, starts = (last,) * gadget.arity, (0, _INPUTS // 2)[: gadget.arity]
         last = program.append(Elementwise(name, sources, gadget, _INPUTS // 2, starts))
     program.scores = last
-    program.append(Elementwise("result", (last,), Linear(), 1, (0,)))
-    ones = np.ones(_INPUTS, np.float32)
-    coding = InputCoding(Domain(0 * ones, ones, ones, is_image=False))
-    stand_in = Builder((_INPUTS,))
-    stand_in.add(ops.Dense(np.eye(_INPUTS, dtype=np.float32), ones))
+    not_negative = Linear(constant=-program.bounds[last][0])
+    program.append(Elementwise("result", (last,), not_negative, 1, (0,)))
+    coding = InputCoding(Domain.pixels((1, 1, _INPUTS)))
+    stand_in = Builder((1, 1, _INPUTS))
+    stand_in.add(ops.Reshape((_INPUTS,)))
     examples = rng.integers(0, coding.levels, (2, _INPUTS), np.int32)
     return IntegerModel(
         stand_in.network, coding, program, None, None, Fidelity(0, 0, 0, 0, 0), examples

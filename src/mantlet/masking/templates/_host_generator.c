@@ -1,9 +1,9 @@
-/* A stream gives two random vectors at a time. Each start replaces the key from its own output. */
+/* A stream gives two random vectors at a time. Its key keeps being replaced from its own output. */
 #if HAS_VAES
 /* The keystream of AEGIS-128X2 or AEGIS-128X4, under the key's first half and, as nonce, its second. */
 typedef struct {
     lanes s0, s1, s2, s3, s4, s5, s6, s7;
-} V(stream);
+} V(aegis);
 
 KERNEL lanes V(aes_round)(lanes block, lanes round_key)
 {
@@ -12,7 +12,7 @@ KERNEL lanes V(aes_round)(lanes block, lanes round_key)
     return result;
 }
 
-KERNEL void V(update)(V(stream) *s, lanes first, lanes second)
+KERNEL void V(update)(V(aegis) *s, lanes first, lanes second)
 {
     const lanes last = s->s7;
     s->s7 = V(aes_round)(s->s6, s->s7);
@@ -25,14 +25,14 @@ KERNEL void V(update)(V(stream) *s, lanes first, lanes second)
     s->s0 = V(aes_round)(last, s->s0 ^ first);
 }
 
-KERNEL void V(draw)(V(stream) *s, lanes pair[2])
+KERNEL void V(keystream)(V(aegis) *s, lanes pair[2])
 {
     pair[0] = s->s6 ^ s->s1 ^ (s->s2 & s->s3);
     pair[1] = s->s2 ^ s->s5 ^ (s->s6 & s->s7);
     V(update)(s, V(spread)(0), V(spread)(0));
 }
 
-KERNEL void V(seed)(V(stream) *s, const uint32_t words[8])
+KERNEL void V(seed)(V(aegis) *s, const uint32_t words[8])
 {
     static const uint32_t fibonacci[8] = {0x02010100, 0x0d080503, 0x59372215, 0x6279e990,
                                           0x55183ddb, 0xf12fc26d, 0x42311120, 0xdd28b573};
@@ -56,29 +56,54 @@ KERNEL void V(seed)(V(stream) *s, const uint32_t words[8])
     }
 }
 
+KERNEL void V(rekey)(V(aegis) *s)
+{
+    lanes pair[2];
+    V(seed)(s, {{ name }}_key);
+    V(keystream)(s, pair);
+    memcpy({{ name }}_key, pair, sizeof {{ name }}_key);
+}
+#endif
+
+#if HAS_VAES && LANES == 16
+/* There are registers enough to run the generator inside each loop. */
+typedef V(aegis) V(stream);
 static V(stream) V(generator);
+
+KERNEL void V(draw)(V(stream) *stream, lanes pair[2])
+{
+    V(keystream)(stream, pair);
+}
 
 static TARGET void V(start_inference)(void)
 {
-    lanes pair[2];
-    V(seed)(&V(generator), {{ name }}_key);
-    V(draw)(&V(generator), pair);
-    memcpy({{ name }}_key, pair, sizeof {{ name }}_key);
+    V(rekey)(&V(generator));
+}
+#else
+#define POOL_VECTORS (1024 / LANES)
+#define USABLE_VECTORS ((1024 - 8) / LANES / 2 * 2)
+static ALIGNED lanes V(random_pool)[POOL_VECTORS];
+typedef int32_t V(stream); /* the vectors left in the pool */
+static V(stream) V(generator);
+
+#if HAS_VAES
+static V(aegis) V(state);
+
+RARE void V(refill)(void)
+{
+    V(aegis) state = V(state);
+    for (int n = 0; n < USABLE_VECTORS; n += 2)
+        V(keystream)(&state, V(random_pool) + n);
+    V(state) = state;
 }
 #else
 /* ChaCha8, a block in each lane. The last eight words of each pool are the next key. */
-#define POOL_VECTORS (1024 / LANES)
-#define USABLE_VECTORS ((1024 - 8) / LANES / 2 * 2)
-typedef int32_t V(stream); /* the vectors left in the pool */
-
-static ALIGNED lanes V(random_pool)[POOL_VECTORS];
-
 static TARGET void V(chacha)(lanes block[16], const lanes state[16])
 {
     {{ c.chacha_body() | indent(4) }}
 }
 
-static TARGET void V(refill)(void)
+RARE void V(refill)(void)
 {
     static const uint32_t constants[4] = { {{ chacha.CONSTANTS | table }} };
     lanes state[16];
@@ -91,10 +116,11 @@ static TARGET void V(refill)(void)
     }
     memcpy({{ name }}_key, V(random_pool) + POOL_VECTORS - 8 / LANES, sizeof {{ name }}_key);
 }
+#endif
 
 KERNEL void V(draw)(V(stream) *left, lanes pair[2])
 {
-    if (*left == 0) {
+    if (UNLIKELY(*left == 0)) {
         V(refill)();
         *left = USABLE_VECTORS;
     }
@@ -103,10 +129,11 @@ KERNEL void V(draw)(V(stream) *left, lanes pair[2])
     pair[1] = V(random_pool)[*left + 1];
 }
 
-static V(stream) V(generator);
-
 static TARGET void V(start_inference)(void)
 {
+#if HAS_VAES
+    V(rekey)(&V(state));
+#endif
     V(generator) = 0;
 }
 #undef POOL_VECTORS

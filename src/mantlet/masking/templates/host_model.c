@@ -25,9 +25,13 @@
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline, unused))
 #define ALIGNED __attribute__((aligned(64)))
+#define RARE static __attribute__((noinline)) TARGET
+#define UNLIKELY(condition) __builtin_expect(condition, 0)
 #else
 #define INLINE static inline
 #define ALIGNED
+#define RARE static
+#define UNLIKELY(condition) (condition)
 #endif
 #define KEEP_FRAME() (void)0
 

@@ -15,8 +15,7 @@ SECTIONS
 {% endif %}
     .bss (NOLOAD) : ALIGN(4) { bss_start = .; *(.bss .bss.* COMMON) . = ALIGN(4); bss_end = .; } > RAM0
 {% if options.device %}
-{% set last = "RAM%d" % (plan.device.banks | length - 1) %}
-    stack_top = (ORIGIN({{ last }}) + LENGTH({{ last }})) & ~7;
+    stack_top = (ORIGIN(RAM{{ plan.stack_bank }}) + LENGTH(RAM{{ plan.stack_bank }})) & ~7;
 {% else %}
     stack_top = ALIGN(bss_end + 2 * {{ stack_reserve }}, 8);
 {% endif %}

@@ -34,10 +34,29 @@ class CortexM4(Emitter):
 
     def select(self, words: list[Word]) -> list[Operation]:
         readers = Counter(arg for word in words for arg in word.args)
-        operations = [self._folded(operation, readers) for operation in super().select(words)]
-        unfolded = {word for operation in operations for word in operation.sources}
-        gone = {operation.folded for operation in operations} - unfolded
-        return [operation for operation in operations if operation.word not in gone]
+        blocks = self.routine.blocks
+        operations = [
+            Operation(o.word, (o.sources[0], *(store.args[1] for store in blocks[o.word])))
+            if o.word.op == "store"
+            else self._folded(o, readers)
+            for o in super().select(words)
+            if o.word.op != "store" or o.word is blocks[o.word][0]  # the first stands for all
+        ]
+        # A shift or product is computed apart only for a reader that cannot fold it, and just then.
+        waiting = {o.word: o for o in operations if o.word.op in SHIFTS}
+        products = {operation.folded for operation in operations} - set(waiting)
+        ordered = []
+
+        def place(operation: Operation) -> None:
+            for source in operation.sources:
+                if source in waiting:
+                    place(waiting.pop(source))
+            ordered.append(operation)
+
+        for operation in operations:
+            if operation.word.op not in SHIFTS and operation.word not in products:
+                place(operation)
+        return ordered
 
     @staticmethod
     def _folded(operation: Operation, readers: Counter[Word]) -> Operation:
@@ -87,11 +106,12 @@ class CortexM4(Emitter):
     def store(self, word: Word) -> None:
         block = sorted(self.routine.blocks[word], key=lambda w: w.number)
         values = [store.args[1] for store in block]
-        if not self._goes_together(block, values):
-            super().store(word)
-        elif word is self.routine.blocks[word][0]:
+        if self._goes_together(block, values):
             self.fetch(word.args[0])
             self._transfer(block, [self.fetch(value) for value in values], values)
+        else:
+            for store in block:
+                super().store(store)
 
     def _goes_together(self, block: list[Word], values: list[Word]) -> bool:
         adjacent = all(b.number == a.number + 1 for a, b in pairwise(block))
