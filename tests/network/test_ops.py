@@ -45,7 +45,15 @@ CASES = [
             *(ops.Gelu(True), ops.HardSwish(), ops.Softplus(), ops.Erf(), ops.Exp(), ops.Log()),
             *(ops.Power(2), ops.Power(3), ops.Power(-1), ops.Power(0.5), ops.Power(-0.75)),
             *(ops.Quantize(0.25, -5, 6), ops.DynamicQuantize(), ops.Floor(), ops.Sign()),
-            *(ops.Step(), ops.Softmax(), ops.LogSoftmax(), ops.Add(), ops.Mul(), ops.Concat(1)),
+            *(
+                ops.Step(),
+                ops.DynamicQuantize(symmetric=True),
+                ops.Softmax(),
+                ops.LogSoftmax(),
+                ops.Add(),
+                ops.Mul(),
+                ops.Concat(1),
+            ),
             *(ops.Reshape((28, 6)), ops.Transpose((2, 0, 1)), ops.Slice(1, 1, 6, 2)),
             *(ops.Take(0, (3, 0, 1, 1)), ops.Pad((1, 0, 2), (0, 3, 0))),
         ]

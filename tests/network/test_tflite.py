@@ -209,3 +209,13 @@ def test_every_unsupported_operator_is_named(tmp_path):
         m.add(kind, [m.last], (1, 4))
     with pytest.raises(InputError, match="SIN at 't1', 't4'; COS at 't3'"):
         read_network(m.write(tmp_path / "m.tflite"))
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_dynamic_range_quantisation(asymmetric, tmp_path):
+    m = Lite((1, 16))
+    codes = m.tensor((5, 16), "int8", 0.01, data=(30 * noise(5, 16)).round())
+    options = {"options": "FullyConnected", "asymmetricQuantizeInputs": asymmetric}
+    m.add("FULLY_CONNECTED", [0, codes, -1], (1, 5), **options)
+    path, x = m.write(tmp_path / "m.tflite"), noise(20, 16) + 1
+    assert_computes(read_network(path), x, run_lite(path, x))

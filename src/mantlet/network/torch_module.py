@@ -1,6 +1,6 @@
 """Runs a Network in PyTorch: scores, activations, gradients and interval bounds."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from mantlet.data.dataset import Domain
-from mantlet.network.graph import INPUT, Network
+from mantlet.network.graph import INPUT, Network, Node
 from mantlet.network.ops import Box, Op, show_shape
 from mantlet.network.runner import as_batch
+from mantlet.network.shortcuts import with_shortcuts
 
 
 class Layer(nn.Module):
@@ -53,15 +54,17 @@ class NetworkModule(nn.Module):
         super().__init__()
         self.network = network
         self.layers: Any = nn.ModuleList(Layer(node.op, trainable) for node in network.nodes)
-        last_reader = {name: node for node in network.nodes for name in node.inputs}
-        self._spent = [
-            {name for name in node.inputs if last_reader[name] is node} for node in network.nodes
-        ]
+        self._quickest = self._plan(with_shortcuts(network))
+        self._every_node = self._plan(network.nodes)
         self.train(trainable)
 
     def forward(self, x: Tensor) -> Tensor:
-        last = self.network.nodes[-1].name
-        return self._walk(Layer.forward, self._batch(x), (last,))[last]
+        values = {INPUT: self._batch(x)}
+        for node, layer, spent in self._quickest:
+            values[node.name] = x = node.op.run(layer, *[values[name] for name in node.inputs])
+            for name in spent:
+                del values[name]
+        return x
 
     def activations(self, x: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """The named values (by default, all). Runs no further than it must."""
@@ -79,6 +82,15 @@ class NetworkModule(nn.Module):
         nodes = tuple(replace(node, op=layer.current_op()) for node, layer in pairs)
         return replace(self.network, nodes=nodes)
 
+    def _plan(self, nodes: Sequence[Node]) -> list[tuple[Node, Layer, set[str]]]:
+        """Each node with its layer, and the values that nothing needs after it."""
+        layers = dict(zip((node.name for node in self.network.nodes), self.layers, strict=True))
+        last_reader = {name: node for node in nodes for name in node.inputs}
+        return [
+            (node, layers[node.name], {name for name in node.inputs if last_reader[name] is node})
+            for node in nodes
+        ]
+
     def _names(self, names: Iterable[str] | None) -> Collection[str]:
         return self.network.shapes if names is None else dict.fromkeys(names)
 
@@ -88,7 +100,7 @@ class NetworkModule(nn.Module):
 
     def _walk(self, apply: Callable[..., Any], x: Any, names: Collection[str]) -> dict[str, Any]:
         values, missing = {INPUT: x}, len(names) - (INPUT in names)
-        for node, layer, spent in zip(self.network.nodes, self.layers, self._spent, strict=True):
+        for node, layer, spent in self._every_node:
             if not missing:
                 break
             values[node.name] = apply(layer, *[values[name] for name in node.inputs])

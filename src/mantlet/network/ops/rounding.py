@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _FLOAT, _DOUBLE = 1, 11  # ONNX's type codes
 _TIES_UP = 2.0**-44
+_TINY = 1e-18  # a step for a sample of zeros; its square is still a float32
 
 
 def _straight_through(x: Tensor, stepped: Tensor) -> Tensor:
@@ -98,11 +99,12 @@ class Quantize(Elementwise, Monotone):
 
 @op
 class DynamicQuantize(Op):
-    """Rounds to 256 levels that span zero and the sample's own values."""
+    """Rounds to 8-bit levels that span zero and the sample's own values."""
+
+    symmetric: bool = False
 
     def run(self, w: Any, x: Tensor) -> Tensor:
-        low, high = self._span(x.detach(), x.detach())
-        scale = ((high - low) / 255).clamp(min=1e-30)
+        low, scale = self._levels(x.detach(), x.detach())
         lowest = (low / scale).round()
         return _straight_through(x, (x / scale).round().clamp(lowest, lowest + 255) * scale)
 
@@ -110,20 +112,27 @@ class DynamicQuantize(Op):
         axes = list(range(1, len(g.shape(x)) + 1))
         low = g.node("Min", g.node("ReduceMin", x, axes=axes), 0.0)
         high = g.node("Max", g.node("ReduceMax", x, axes=axes), 0.0)
-        scale = g.node("Max", g.node("Div", g.node("Sub", high, low), 255.0), 1e-30)
+        if self.symmetric:
+            high = g.node("Max", high, g.node("Neg", low))
+            low = g.node("Neg", high)
+        span = g.node("Sub", high, low)
+        scale = g.node("Max", g.node("Div", span, 255.0 - self.symmetric), _TINY)
         highest = g.node("Add", g.node("Round", g.node("Div", low, scale)), 255.0)
-        steps = g.node("Min", g.node("Round", g.node("Div", x, scale)), highest)
-        return g.node("Mul", steps, scale)
+        return g.node(
+            "Mul", g.node("Min", g.node("Round", g.node("Div", x, scale)), highest), scale
+        )
 
     def bound(self, w: Any, x: Box) -> Box:
-        low, high = self._span(*x)
-        half_step = (high - low) / 510
+        half_step = self._levels(*x)[1] / 2
         return x[0] - half_step, x[1] + half_step
 
-    @staticmethod
-    def _span(low: Tensor, high: Tensor) -> Box:
+    def _levels(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest value to be covered, and the step."""
         axes = tuple(range(1, low.dim()))
-        return low.amin(axes, True).clamp(max=0), high.amax(axes, True).clamp(min=0)
+        low, high = low.amin(axes, True).clamp(max=0), high.amax(axes, True).clamp(min=0)
+        if self.symmetric:
+            low, high = low.minimum(-high), high.maximum(-low)
+        return low, ((high - low) / (255 - self.symmetric)).clamp(min=_TINY)
 
 
 @op

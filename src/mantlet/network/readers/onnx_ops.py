@@ -75,9 +75,7 @@ def _selu(x: Value, alpha: float, gain: float) -> Value:
 for _name in "Relu Sigmoid Tanh Exp Log Erf Softplus HardSwish Floor Sign".split():  # noqa: SIM905
     CONVERTERS[_name] = _elementwise(getattr(ops, _name))
 
-CONVERTERS |= {
-    "Identity": lambda n, x: x,
-    "Dropout": lambda n, x, *_: x,
+_ONE_LINERS: dict[str, Converter] = {
     "Add": _plain(operator.add),
     "Sub": _plain(operator.sub),
     "Mul": _plain(operator.mul),
@@ -87,7 +85,6 @@ CONVERTERS |= {
     "Sum": _folded(operator.add),
     "Max": _folded(fn.maximum),
     "Min": _folded(fn.minimum),
-    "Mean": lambda n, *x: _folded(operator.add)(n, *x) / len(x),
     "Abs": _plain(fn.absolute),
     "Sqrt": lambda n, x: x**0.5,
     "Round": _plain(fn.rounded),
@@ -119,6 +116,17 @@ CONVERTERS |= {
     "Shape": lambda n, x: np.array(x.shape[n.get("start", 0) : n.get("end")], np.int64),
     "CastLike": lambda n, x, like: x if isinstance(x, Value) else x.astype(np.float32),
 }
+CONVERTERS.update(_ONE_LINERS)
+
+
+@converts("Mean")
+def _mean(n: Call, *parts: Any) -> Value:
+    return CONVERTERS["Sum"](n, *parts) / len(parts)
+
+
+@converts("Identity", "Dropout")
+def _identity(n: Call, x: Value, *_: Any) -> Value:
+    return x
 
 
 @converts("Clip")

@@ -71,7 +71,9 @@ def in_batches(run: Callable[[NDArray], list[Any]], x: NDArray, size: int) -> li
 
 def printable(text: object, most: int = 200) -> str:
     """Names come from strangers' files and end up in terminals."""
-    shown = "".join(c if c.isprintable() else "?" for c in " ".join(str(text)[:4000].split()))
+    shown = " ".join(str(text)[:4000].split())
+    if not shown.isprintable():
+        shown = "".join(c if c.isprintable() else "?" for c in shown)
     return shown if len(shown) <= most else shown[: most - 3] + "..."
 
 

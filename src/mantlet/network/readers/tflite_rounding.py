@@ -5,10 +5,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.network.ops import Accumulator
+from mantlet.network.ops import Accumulator, DynamicQuantize
 from mantlet.network.readers.value import Value
 
+_WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _FINE = 2.0**-14  # of a step: below any gap between averages, above float32's error
+
+
+def input_rounding(kind: str, options: Any, codings: list[Any]) -> DynamicQuantize | None:
+    """Under dynamic-range quantisation, a layer with int8 weights rounds its float input itself."""
+    if kind not in (*_WEIGHTED, "BATCH_MATMUL") or codings[0] is not None or codings[1] is None:
+        return None
+    if kind == "CONV_2D":
+        return DynamicQuantize(symmetric=codings[1][0].size == 1)
+    return DynamicQuantize(symmetric=not getattr(options, "asymmetricQuantizeInputs", True))
 
 
 def accumulator(
@@ -18,7 +28,7 @@ def accumulator(
     given, output = codings[0], codings[-1]
     if given is None or output is None or not isinstance(result, Value):
         return None
-    if kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MUL") and codings[1]:
+    if kind in (*_WEIGHTED, "MUL") and codings[1]:
         unit = given[0] * np.maximum(codings[1][0].ravel(), 1e-20)
         if kind == "FULLY_CONNECTED":  # rounded once, with halves away from zero
             return Accumulator(unit, unit / output[0], np.array(2.0**-40))

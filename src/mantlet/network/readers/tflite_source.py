@@ -25,7 +25,7 @@ from mantlet.network.readers.source import (
     refuse_unsupported,
 )
 from mantlet.network.readers.tflite_ops import CONVERTERS, FUSED
-from mantlet.network.readers.tflite_rounding import accumulator
+from mantlet.network.readers.tflite_rounding import accumulator, input_rounding
 from mantlet.network.readers.value import Value
 
 _OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -113,8 +113,10 @@ class TfliteSource(Source):
             x.tracer.stem = name.split(";")[0] or None  # fused operators join their names
             with blaming(f"{kind} at '{name}'"):
                 inputs = [values[i] if i in values else self._stored(i) for i in operator.inputs]
-                results = self._convert(kind, operator, inputs)
                 codings = [_coding(table[i]) for i in (*operator.inputs[:2], operator.outputs[0])]
+                if rounding := input_rounding(kind, operator.builtinOptions, codings):
+                    inputs[0] = inputs[0].map(rounding)
+                results = self._convert(kind, operator, inputs)
                 exact = accumulator(kind, operator.builtinOptions, inputs, results[0], codings)
                 for index, result in zip(operator.outputs, results, strict=True):
                     values[int(index)] = _as_stored(result, table[index], exact)

@@ -91,11 +91,11 @@ class UserModule(nn.Module):
         self.eval()
         x = self.probes = torch.from_numpy(probes(domain.low.shape, domain, preprocess))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            self.layout = self._find_layout(x)
+            self.layout = self._find_layout(x[:2])
             squashed = self._seeded(x)
             if not squashed.isfinite().all(1).any():
                 raise InputError("the model gives NaN or infinite scores")
-            self.is_random = not all(_same(squashed, self(x)) for _ in range(2))
+            self.is_random = not _same(squashed, self(x))
             self._notice_training_mode(module, x, squashed)
             self.scores.unsquash = True
             raw = self._seeded(x)

@@ -25,6 +25,7 @@ class Tracer(Builder):
     def __init__(self, input_shape: Shape) -> None:
         super().__init__(input_shape)
         self._moved: dict[tuple, str] = {}
+        self.born = {INPUT: 0}
 
     def input(self) -> Value:
         return self.value(INPUT, (1, *self.input_shape))
@@ -36,6 +37,7 @@ class Tracer(Builder):
         limits.check_nodes(len(self.nodes) // 4)  # most traced nodes fold away
         name = super().add(op, *inputs, name=name)
         limits.check_values(self.shape(name))
+        self.born[name] = len(self.nodes)
         return name
 
     def move(self, op: ops.Reshape | ops.Transpose, node: str) -> str:
@@ -234,10 +236,13 @@ def resolve_shape(shape: Sequence[int], size: int) -> Shape:
 
 
 def join(op: Op, *values: Value, axis: int | None = None) -> Value:
-    """Apply `op` to several values, in the layout of the largest. `axis` is `Concat`'s."""
+    """Apply `op` to several values, in the layout of the largest, newest one.
+
+    `axis` is for `Concat`.
+    """
     tracer, rank = values[0].tracer, max(value.ndim for value in values)
     values = tuple(value.with_rank(rank) for value in values)
-    lead = max(values, key=lambda value: value.size)
+    lead = max(values, key=lambda value: (value.size, tracer.born[value.node]))
     views = [value.transpose(inverse(lead.axes)) for value in values]
     if axis is None and all(view.shape == lead.stored for view in views):
         shape = tracer.shape(lead.node)
