@@ -1,8 +1,8 @@
 """The long leakage runs that docs/leakage.md records.
 
-    python recipes/leakage_runs.py [gadgets small paper convolutional attack] [--out out/leakage]
+    python recipes/leakage_runs.py [gadgets small paper convolutional attack] [--target CORE]
 
-The networks are trained on the bundled digits. Each run's result stays in the output folder, and
+The networks are trained on the bundled digits. Each run's result stays in out/leakage, and
 the exit status is 1 unless every run ends as it should.
 """
 
@@ -55,11 +55,8 @@ def compiled(name, out, target, unmasked=False):
     return folder
 
 
-def folders(name, out):
+def gadget_folders(out):
     for core in CORES:
-        if name != "gadgets":
-            yield compiled(name, out, core)
-            continue
         for gadget in SPECIMENS:
             build(specimen(gadget), out / f"{gadget}-{core}", target=core)
             yield out / f"{gadget}-{core}"
@@ -96,19 +93,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("runs", nargs="*", help="all of them by default")
     parser.add_argument("--out", type=Path, default=Path("out/leakage"))
+    parser.add_argument("--target", choices=CORES, default=CORES[0], help="of the networks")
     options, known = parser.parse_args(), [*TRACES, "attack"]
     if not set(options.runs) <= set(known):
         parser.error(f"the runs are {', '.join(known)}")
-    passed = []
+    passed, out, core = [], options.out, options.target
     for name in options.runs or known:
         if name == "attack":
-            passed += [
-                attack_ends_as_it_should(options.out, core, unmasked)
-                for core in CORES
-                for unmasked in (True, False)
-            ]
+            passed += [attack_ends_as_it_should(out, core, unmasked) for unmasked in (True, False)]
         else:
-            passed += [is_clean(folder, TRACES[name]) for folder in folders(name, options.out)]
+            folders = gadget_folders(out) if name == "gadgets" else [compiled(name, out, core)]
+            passed += [is_clean(folder, TRACES[name]) for folder in folders]
     return 0 if all(passed) else 1
 
 
