@@ -113,7 +113,9 @@ def measure(title, network, dataset, scratch, with_paper):
             library = paper_library(network, scratch / f"paper{len(flags)}.so", *flags)
             rows = model.coding.flat(dataset.test.x[:1000])
             labels = [library_call(library, "paper", row).label() for row in rows]
-            print(f"The paper's scheme, {name}: {np.mean(labels == dataset.test.y[:1000]):.1%} right")
+            print(
+                f"The paper's scheme, {name}: {np.mean(labels == dataset.test.y[:1000]):.1%} right"
+            )
             calls[f"paper's scheme, {name}"] = library_call(library, "paper", codes)
     times = race(calls | onnxruntime_calls(network, x))
     for name, microseconds in times.items():
@@ -125,7 +127,8 @@ def measure(title, network, dataset, scratch, with_paper):
             rest = total - firmware.generator_instructions
             print(
                 f"  {target} {'unmasked' if unmasked else 'masked':9}{total:13,} instructions "
-                f"(estimate {firmware.instructions:,}), {total / firmware.parameters:.1f} a weight, "
+                f"(estimate {firmware.instructions:,}), "
+                f"{total / firmware.parameters:.1f} a weight, "
                 f"{rest / firmware.parameters:.1f} without the generator; "
                 f"about {firmware.cycles:,} cycles"
             )

@@ -146,7 +146,7 @@ def with_checksum(model):
 
 
 def sharings(model, count=6):
-    """Rows of (codes, share0, share1): extreme and random inputs, under extreme and random masks."""
+    """Codes and their two shares: extreme and random inputs, under extreme and random masks."""
     rng, size, top = np.random.default_rng(1), model.program.sizes[0], model.coding.levels - 1
     codes = rng.integers(0, top + 1, (count, size), np.uint32)
     codes[0], codes[1], codes[2] = 0, top, top * rng.integers(0, 2, size)

@@ -12,6 +12,8 @@
 
 enum { MOST_STEPS = 400000, WORDS = 32 + 32 * 16, MASKINGS = 3 };
 
+extern uint32_t model_weights_0[];
+
 static uint32_t (*first)[WORDS], (*second)[WORDS];
 static uint8_t (*varies)[WORDS];
 static uint64_t *path;
@@ -50,8 +52,8 @@ static void on_step(int signal, siginfo_t *info, void *raw)
     step++;
 }
 
-/* How many words are the same under each masking, yet differ between the two inputs. Small and
- * sign-like words do that by chance; the inputs, far past a byte, make a true one large. */
+/* How many words are the same under each masking, yet differ between the two sets of secrets.
+ * Small and sign-like words do that by chance; the secrets fill their words, so a true one is large. */
 static long count_unmasked(long steps)
 {
     long found = 0;
@@ -67,7 +69,7 @@ static long count_unmasked(long steps)
 int main(void)
 {
     static uint32_t share0[MODEL_INPUTS], share1[MODEL_INPUTS], label[2];
-    static uint32_t inputs[2 * MASKINGS][2][MODEL_INPUTS];
+    static uint32_t inputs[2 * MASKINGS][2][MODEL_INPUTS], weight_changes[2][TILES * 32];
     static uint8_t seed[32];
     struct sigaction action = {.sa_sigaction = on_step, .sa_flags = SA_SIGINFO};
     unsigned unused;
@@ -84,12 +86,16 @@ int main(void)
             inputs[run][1][n] = (uint32_t)rand() << 16 ^ rand();
             inputs[run][0][n] = secret - inputs[run][1][n];
         }
+    for (int n = 0; n < TILES * 32; n++)
+        weight_changes[0][n] = rand(), weight_changes[1][n] = rand();
     for (run = 0; run < 2 * MASKINGS; run++) {
         for (int n = 0; n < 32; n++)
             seed[n] = rand();
         memcpy(share0, inputs[run][0], sizeof share0);
         memcpy(share1, inputs[run][1], sizeof share1);
         model_init(seed);
+        for (int n = 0; n < TILES * 32; n++) /* other weights, by way of their first shares */
+            model_weights_0[n] += n % 32 < 16 ? weight_changes[run / MASKINGS][n] : 0;
         step = 0;
         __asm__ volatile("pushfq; orq $0x100, (%%rsp); popfq" ::: "memory", "cc");
         model_predict_shared(share0, share1, label);

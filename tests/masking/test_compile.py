@@ -25,7 +25,13 @@ def command(tmp_path, capsys):
     np.savez(tmp_path / "data.npz", **arrays)
 
     def call(*options):
-        paths = [tmp_path / "model.onnx", "--data", tmp_path / "data.npz", "--out", tmp_path / "out"]
+        paths = [
+            tmp_path / "model.onnx",
+            "--data",
+            tmp_path / "data.npz",
+            "--out",
+            tmp_path / "out",
+        ]
         status = run(["compile", *map(str, [*paths, "--max-loss", 2, *options])])
         return status, "".join(capsys.readouterr())
 
@@ -45,7 +51,10 @@ def test_it_prints_the_costs_and_any_trade(command, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--device", "ram=4K,flash=1M"], r"needs \d+ KB of RAM.*would fit stm32f0.*--weights flash"),
+        (
+            ["--device", "ram=9K,flash=1M"],
+            r"needs \d+ KB of RAM.*would fit stm32f0.*--weights flash",
+        ),
         (["--device", "ram=1M,flash=8K"], r"KB of flash.*would fit"),
         (["--device", "z80"], "unknown device 'z80'"),
         (["--device", "rp2040", "--target", "cortex-m4"], "cannot run a cortex-m4 build"),
@@ -79,7 +88,9 @@ def test_a_folder_opens_whole(tmp_path):
     compiled = open_compiled(tmp_path)
     assert compiled.firmware == firmware
     np.testing.assert_array_equal(compiled.model.scores(x), model.scores(x))
-    np.testing.assert_allclose(Runner(compiled.model.network)(x), Runner(model.network)(x), atol=1e-4)
+    np.testing.assert_allclose(
+        Runner(compiled.model.network)(x), Runner(model.network)(x), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("file", ["firmware.json", "reference.npz"])
@@ -110,7 +121,9 @@ def test_no_file_holds_a_plain_weight(tmp_path, unmasked):
 
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-m0"])
 @pytest.mark.parametrize("separated", [True, False])
-def test_the_separating_instructions_are_what_keeps_it_clean(tmp_path, monkeypatch, target, separated):
+def test_the_separating_instructions_are_what_keeps_it_clean(
+    tmp_path, monkeypatch, target, separated
+):
     _assembly.cache_clear()
     if not separated:
         monkeypatch.setattr(transitions.Pairs, "are_safe", lambda *_: True)

@@ -82,7 +82,7 @@ def host_words(tmp_path_factory):
 
     def run(suffix, level, features):
         macros = [f"-DNAMED(n)=n##_{suffix}", f"-DLEVEL={level}", f'-DFEATURES="{features}"']
-        macros.append(f"-DMODEL_WIDEST={max(level, 2) if level else 2}")
+        macros.append(f"-DMODEL_WIDEST={max(level, 2)}")
         command = ["cc", *macros, "draws.c", "model_weights.c", "-o", suffix]
         subprocess.run(command, cwd=folder, check=True)
         done = subprocess.run([folder / suffix], capture_output=True)
@@ -110,7 +110,7 @@ def test_the_host_draws_chacha8_and_never_its_next_key(host_words, suffix, lanes
     [("avx2_vaes", 3, pyaegis.Aegis128X2), ("avx512_vaes", 4, pyaegis.Aegis128X4)],
 )
 def test_the_host_draws_aegis_and_never_its_next_key(host_words, suffix, level, cipher):
-    words, key_after = host_words(suffix, level, "avx512f,vaes" if level == 4 else "avx2,vaes")
+    words, key_after = host_words(suffix, level, f"{'avx512f' if level == 4 else 'avx2'},aes,vaes")
     seed, lanes = bytes(range(32)), 16 if level == 4 else 8
     stream = np.frombuffer(cipher().encrypt(seed[:16], seed[16:], bytes(8192)), np.uint32)
     assert key_after.tolist() == stream[:8].tolist()

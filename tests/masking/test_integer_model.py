@@ -12,6 +12,7 @@ from mantlet.masking import approximations, build, quantise
 from mantlet.masking.approximations import DEGREES, METHODS, Approximation
 from mantlet.masking.gadgets import Linear
 from mantlet.masking.host_library import HostLibrary
+from mantlet.masking.lowering import CURVES
 from mantlet.masking.program import Convolution, Elementwise, Program
 from mantlet.network import Runner, ops, read_network
 from tests.masking.networks import (
@@ -39,8 +40,6 @@ def test_scores_follow_the_float_model(name):
 @pytest.mark.parametrize("op", ACTIVATIONS[:-1], ids=lambda op: op.describe())
 @pytest.mark.parametrize("method", METHODS)
 def test_each_polynomial_is_computed_as_fitted(op, method):
-    from mantlet.masking.lowering import _CURVES
-
     builder = RandomNetwork((1, 1, 2))
     builder.add(ops.Reshape((2,)))
     builder.add(ops.Dense(np.float32([[24, 0], [0, 24]]), np.float32([-12, -12])))
@@ -49,7 +48,7 @@ def test_each_polynomial_is_computed_as_fitted(op, method):
     data = mantlet.load_data((x, np.arange(256) % 2))
     for approximation in (Approximation(method, degree) for degree in DEGREES):
         model = quantise(builder.network(), data, approximation=str(approximation), max_loss=100)
-        fitted = approximation.fit(_CURVES[type(op)](op))(24 * x[:, 0, 0, 0].astype(float) - 12)
+        fitted = approximation.fit(CURVES[type(op)](op))(24 * x[:, 0, 0, 0].astype(float) - 12)
         ours = model.scores(x)[:, 0].astype(float)
         assert np.abs(ours * (ours @ fitted) / (ours @ ours) - fitted).max() < 0.006
 
@@ -100,7 +99,7 @@ def test_the_first_of_equal_scores_wins():
 
 def test_a_loss_past_the_limit_fails_and_a_generous_limit_buys_a_cheaper_polynomial():
     network, data = network_and_data("Tanh")
-    with pytest.raises(CheckError, match="loses .* points"):
+    with pytest.raises(CheckError, match=r"loses .* points"):
         quantise(network, data, approximation="taylor-3")
     assert quantise(network, data, max_loss=60).approximation == "chebyshev-1"
     assert quantise(network, data, max_loss=3).approximation != "chebyshev-1"

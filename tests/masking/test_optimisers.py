@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 
 from mantlet.masking import build
+from mantlet.masking.layout import HOST_TILE, WeightLayout
 from tests.masking.networks import CLANG, integer_model
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="steps x86-64 code"
 )
 COMPILERS = {"gcc": ["gcc"], "clang": CLANG}
-LEVELS = ["-O0", "-O1", "-O2", "-Os", "-O3"]
+BUILDS = [(level, widest) for level in ("-O0", "-O1", "-O2", "-Os", "-O3") for widest in (0, 4)]
+BUILDS += [("-O3", 1), ("-O3", 2), ("-O3", 3)]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,9 @@ def folder(tmp_path_factory):
     kernels = folder / "model_kernels.h"
     kernels.write_text(kernels.read_text().replace("1024", "128"))  # less of the generator to step
     sources = [Path(__file__).with_name("step_probe.c"), "model_weights.c"]
-    subprocess.run(["gcc", "-O2", "-mno-red-zone", "-I.", "-c", *sources], cwd=folder, check=True)
+    tiles = WeightLayout(integer_model("tiny").program, HOST_TILE).tiles
+    flags = ["-O2", "-mno-red-zone", "-I.", f"-DTILES={tiles}"]
+    subprocess.run(["gcc", *flags, "-c", *sources], cwd=folder, check=True)
     return folder
 
 
@@ -39,8 +43,7 @@ def probe(folder, compiler, *flags):
     return unmasked, paths_differ
 
 
-@pytest.mark.parametrize("widest", [0, 4])
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(("level", "widest"), BUILDS)
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_shares_stay_apart(folder, compiler, level, widest):
     assert probe(folder, compiler, level, f"-DMODEL_WIDEST={widest}") == (0, 0)
@@ -58,6 +61,11 @@ def changed(folder, tmp_path, old, new):
 def test_without_its_barriers_the_optimiser_unmasks_it(folder, tmp_path, compiler):
     copy = changed(folder, tmp_path, '__asm__("" : "+" REGISTER(value));', "")
     assert probe(copy, compiler, "-O2", "-DMODEL_WIDEST=0")[0] > 0
+
+
+def test_a_merged_weight_is_caught(folder, tmp_path):
+    merge = 'lanes x[2]; __asm__ volatile("" : : REGISTER(w[0] + w[1]));'
+    assert probe(changed(folder, tmp_path, "lanes x[2];", merge), "gcc", "-O2")[0] > 0
 
 
 def test_a_branch_on_a_share_is_caught(folder, tmp_path):

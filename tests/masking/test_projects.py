@@ -34,7 +34,12 @@ def host(tmp_path_factory):
 )
 @pytest.mark.parametrize("target", ["host", "cortex-m4", "cortex-m0"])
 def test_no_warning_and_no_library_call(tmp_path, tool, target, options):
-    build(integer_model("branches" if target != "host" else "tiny"), tmp_path, target=target, **options)
+    build(
+        integer_model("branches" if target != "host" else "tiny"),
+        tmp_path,
+        target=target,
+        **options,
+    )
     core = [] if target == "host" else [f"-mcpu={target}", "-mthumb"]
     gcc = tool("gcc" if target == "host" else "arm-none-eabi-gcc")
     for compiler in ([gcc], [*CLANG, *["--target=arm-none-eabi"] * bool(core)]):

@@ -1,4 +1,4 @@
-"""ChaCha8 (Bernstein, 2008) over words, for both back ends. The nonce is zero: keys are used once."""
+"""ChaCha8 (Bernstein, 2008) over words, for both back ends. Keys are used once, with no nonce."""
 
 from collections.abc import Sequence
 

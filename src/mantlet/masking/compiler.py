@@ -94,10 +94,10 @@ def _describe(
 ) -> Firmware:
     options, program, meter = plan.options, plan.program, Meter(library)
     routine_stack = 0 if plan.on_host else max(a.stack for a in library.assemblies.values())
-    total = meter.work + meter.generator
+    device, total = options.device, meter.work + meter.generator
     return Firmware(
         target=options.target,
-        device=options.device and options.device.name,
+        device=device.name if device else None,
         name=options.name,
         masked=options.masked,
         public_input=options.public_input,
@@ -111,8 +111,8 @@ def _describe(
         ram_bytes=sizes.ram,
         flash_bytes=sizes.flash,
         stack_bytes=sizes.c_stack + routine_stack,
-        device_ram_bytes=options.device and options.device.ram,
-        device_flash_bytes=options.device and options.device.flash,
+        device_ram_bytes=device.ram if device else None,
+        device_flash_bytes=device.flash if device else None,
         instructions=round(total.instructions),
         generator_instructions=round(meter.generator.instructions),
         cycles=round(total.cycles),

@@ -1,9 +1,9 @@
 """Writes the steps of a smooth activation: a clamp, Horner's rule and a straight tail."""
 
 import math
-from collections.abc import Sequence
 
 from numpy.polynomial import Polynomial
+from numpy.typing import NDArray
 
 from mantlet.masking.approximations import Approximation, Curve
 from mantlet.masking.fixed_point import ACTIVATION_BITS, HEADROOM, FixedPoint
@@ -20,7 +20,7 @@ def approximate(
     """`seen` holds the extremes of x on the calibration data."""
     fit = approximation.fit(curve)
     middle, half = (fit.high + fit.low) / 2, (fit.high - fit.low) / 2
-    coefficients = fit.polynomial(Polynomial([middle, half])).coef.tolist()
+    coefficients = fit.polynomial(Polynomial([middle, half])).coef
     bits = ACTIVATION_BITS if len(coefficients) == 2 else _VARIABLE_BITS
     levels = 2 ** (bits - 1)
     step = half / levels
@@ -37,22 +37,20 @@ def approximate(
     return Pending(x.shape, tuple(term for part in parts for term in fixed.pending(part).terms))
 
 
-def _polynomial(
-    fixed: FixedPoint, t: Stored, coefficients: Sequence[float], parity: str
-) -> list[Stored]:
+def _polynomial(fixed: FixedPoint, t: Stored, coefficients: NDArray, parity: str) -> list[Stored]:
     """Parts that add up to the polynomial of t, which lies in [-1, 1]."""
     if parity == "none" or len(coefficients) == 2:
         return [_horner(fixed, t, coefficients)]
     # Half the products: a polynomial of 2t² - 1, which fills [-1, 1] and keeps coefficients small.
     square = fixed.product(t, t, (_VARIABLE_BITS, _VARIABLE_BITS)).affine(2, -1)
     of_square = Polynomial(coefficients[parity == "odd" :: 2])(Polynomial([0.5, 0.5]))
-    rest = _horner(fixed, fixed.without_offset(square, _VARIABLE_BITS), of_square.coef.tolist())
+    rest = _horner(fixed, fixed.without_offset(square, _VARIABLE_BITS), of_square.coef)
     if parity == "even":
         return [rest, t.affine(coefficients[1], 0)]
     return [fixed.product(rest, t, (_HORNER_BITS, _VARIABLE_BITS)).affine(1, coefficients[0])]
 
 
-def _horner(fixed: FixedPoint, x: Stored, coefficients: Sequence[float]) -> Stored:
+def _horner(fixed: FixedPoint, x: Stored, coefficients: NDArray) -> Stored:
     result = x.affine(coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fixed.product(result, x, (_HORNER_BITS, _VARIABLE_BITS)).affine(1, coefficient)

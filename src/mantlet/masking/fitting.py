@@ -1,6 +1,7 @@
 """Whether a program fits a device, and what would."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mantlet.data.dataset import Domain
 from mantlet.errors import InputError
@@ -24,18 +25,23 @@ class Footprint:
 
 
 def footprint(
-    network: Network, target: str | None, device: str | None, domain: Domain | None = None
+    network: Network,
+    target: str | None,
+    device: str | None,
+    domain: Domain | None = None,
+    **trades: Any,
 ) -> Footprint:
     """A masked Cortex-M build's needs, without data. Raises InputError if they exceed the device.
 
     It assumes the costliest approximation, so the network still fits after training.
+    `trades` are `public_input` and `weights`, as for `compile`.
     """
     require_supported(network)
     shape = network.input_shape
     domain = domain or replace(Domain.pixels(shape), is_image=len(shape) == 3)
     seen = dict.fromkeys(network.expanded().shapes, (-8.0, 8.0))
     program = lower(network.expanded(), InputCoding(domain), seen, LADDER[-1])
-    options = Options.checked(target or (None if device else "cortex-m4"), device)
+    options = Options.checked(target or (None if device else "cortex-m4"), device, **trades)
     return require_fit(program, options)
 
 

@@ -61,7 +61,7 @@ class Firmware:
     device_ram_bytes: int | None
     device_flash_bytes: int | None
     instructions: int
-    """Of one inference, estimated. A host build gives a Cortex-M4's, as it does for what follows."""
+    """Of one inference, estimated. For this and what follows, a host build gives a Cortex-M4's."""
     generator_instructions: int
     cycles: int
     random_words: int

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.masking.boolean import Random, Shared, conjunction, to_arithmetic, to_boolean
+from mantlet.masking.boolean import Masked, Random, Shared, conjunction, to_arithmetic, to_boolean
 from mantlet.masking.words import Circuit, Role, Word
 
 Bounds = tuple[int, int]
@@ -231,8 +231,7 @@ class Rescale(Gadget):
             clear, excess, reach = wide.inverted().under(s), width - 1 - kept, 1
             while reach < excess:
                 step = min(reach, excess - reach)
-                below = clear.under(t).each(lambda word, step=step: word << step)  # type: ignore[misc]
-                clear = conjunction(clear, below, u)
+                clear = conjunction(clear, Masked(clear.under(t).value << step, t << step), u)
                 s, u, reach = u, s, reach + step
             fits = clear.each(lambda word: word.spread(width - 2))
             y = conjunction(y.inverted(), fits, t).inverted()

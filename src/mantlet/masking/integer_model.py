@@ -178,5 +178,5 @@ class _Check:
         changed = int(np.count_nonzero((floats == truth) != (labels == truth)))
         # Three more than were seen, so that a short run without any is not taken for proof.
         error = math.sqrt(changed + 3) / count
-        shares = (floats == truth).mean(), (labels == truth).mean(), (labels != floats).mean()
-        return Fidelity(count, *map(float, shares), loss_error=error)  # type: ignore[misc]
+        before, after = (float(np.mean(found == truth)) for found in (floats, labels))
+        return Fidelity(count, before, after, float(np.mean(labels != floats)), error)

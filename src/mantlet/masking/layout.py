@@ -81,7 +81,7 @@ def place_tensors(program: Program, alignment: int) -> tuple[list[int], int]:
     """Each tensor's offset in an arena, and the arena's size, in words for each share."""
     last_readers = program.last_readers()
     live: dict[int, tuple[int, int]] = {}
-    offsets, extent = [], 0
+    offsets, extent = list[int](), 0
     for tensor, size in enumerate(program.sizes):
         step = program.steps[tensor - 1] if tensor else None
         start = 0

@@ -29,7 +29,7 @@ from mantlet.masking.values import (
 from mantlet.network import ops
 from mantlet.network.graph import INPUT, Network, Node
 
-_CURVES: dict[type[ops.Op], Callable[[Any], Curve]] = {
+CURVES: dict[type[ops.Op], Callable[[Any], Curve]] = {
     ops.Sigmoid: lambda _: approximations.SIGMOID,
     ops.Tanh: lambda _: approximations.TANH,
     ops.Silu: lambda _: approximations.SILU,
@@ -53,7 +53,7 @@ def require_supported(network: Network) -> None:
 
 
 def has_curves(network: Network) -> bool:
-    return any(type(node.op) in _CURVES for node in network.nodes)
+    return any(type(node.op) in CURVES for node in network.nodes)
 
 
 def lower(
@@ -186,9 +186,9 @@ class _Lowering(FixedPoint):
         slope = node.op.slope
         return Pending(node.shape, x.affine(slope, 0).terms + positive.affine(1 - slope, 0).terms)
 
-    @_rule(*_CURVES)
+    @_rule(*CURVES)
     def curve(self, node: Node, x: Value) -> Value:
-        curve = _CURVES[type(node.op)](node.op)
+        curve = CURVES[type(node.op)](node.op)
         return approximate(self, x, self.seen[node.inputs[0]], curve, self.approximation)
 
     @_rule(ops.Quantize)

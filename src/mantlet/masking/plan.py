@@ -17,8 +17,10 @@ STACK_RESERVE = 1024
 """Bytes kept free on a device: for mantlet's frames, and its caller's."""
 _STATE_BYTES = 704
 """At most: the generator's pool and state, and a few pointers."""
-_PUBLIC_INPUT = "--public-input: the input is handled in the clear, and leaks."
-_FLASH_WEIGHTS = "--weights flash: the weights' shares never change, and leak."
+# The figures are from docs/compile.md, which says how to measure them again.
+_MEASURED = "|t| = {} at 1,000 simulated traces of a reference network; `leakage` tests this one."
+_PUBLIC_INPUT = "--public-input leaves the input in the clear. It leaks: " + _MEASURED.format(72)
+_FLASH_WEIGHTS = "--weights flash never refreshes the weights. They leak: " + _MEASURED.format(54)
 
 
 @dataclass(frozen=True)

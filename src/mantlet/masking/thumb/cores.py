@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from mantlet.masking.thumb.emitter import Assembly, Emitter, Operation, OutOfRegistersError
+from mantlet.masking.thumb.emitter import ANCHOR, Assembly, Emitter, Operation, OutOfRegistersError
 from mantlet.masking.thumb.routines import Routine
-from mantlet.masking.thumb.transitions import PUBLIC, Instruction
+from mantlet.masking.thumb.transitions import PUBLIC, Cell, Instruction
 from mantlet.masking.words import COMMUTATIVE, SHIFTS, Word
 
 _MNEMONICS = {"xor": "eor", "not": "mvn", "shl": "lsl", "shr": "lsr", "sar": "asr"}
@@ -21,10 +21,14 @@ def _is_small_add(word: Word) -> bool:
     return word.op == "add" and word.args[1].op == "constant" and word.args[1].number < 256
 
 
-def _push_and_pop(saved: Sequence[str]) -> tuple[Instruction, Instruction]:
-    words = [(register, PUBLIC) for register in (*saved, "lr")]
-    push, pop = (", ".join([*saved, last]) for last in ("lr", "pc"))
-    return Instruction(f"push {{{push}}}", stores=words), Instruction(f"pop {{{pop}}}", loads=words)
+def _push(registers: Sequence[str]) -> Instruction:
+    stores = [(Cell("[sp]"), PUBLIC)] * len(registers)
+    return Instruction(f"push {{{', '.join(registers)}}}", stores=stores)
+
+
+def _pop(registers: Sequence[str]) -> Instruction:
+    loads = [(register, PUBLIC) for register in registers]
+    return Instruction(f"pop {{{', '.join(registers)}}}", loads=loads)
 
 
 class CortexM4(Emitter):
@@ -137,13 +141,13 @@ class CortexM4(Emitter):
             if kind == "load":
                 self.issue(Instruction(text, loads=list(zip(registers, values, strict=True))[part]))
             else:
-                cells = [(self.address(store), store) for store in block]
+                cells = [Cell(self.address(store), store) for store in block]
                 self.issue(Instruction(text, stores=list(zip(cells, values, strict=True))[part]))
         if moves:
             self.advanced[pointer] += size
 
     def blank(self, register: str) -> Instruction:
-        text = f"orr {register}, {self.anchor}, {self.anchor}"
+        text = f"orr {register}, {ANCHOR}, {ANCHOR}"
         return Instruction(text, fills_buses=True, result=(register, PUBLIC))
 
     def can_test_early(self) -> bool:
@@ -159,8 +163,8 @@ class CortexM4(Emitter):
         return ["1:", *body, "bne 1b"]
 
     def save_and_restore(self, used: set[str]) -> tuple[list[Instruction], list[Instruction]]:
-        push, pop = _push_and_pop([r for r in self.registers[4:12] if r == "r4" or r in used])
-        return [push], [pop]
+        saved = [register for register in self.registers[4:12] if register in used]
+        return [_push([*saved, "lr"])], [_pop([*saved, "pc"])]
 
 
 class CortexM0(Emitter):
@@ -219,17 +223,16 @@ class CortexM0(Emitter):
         self.held[word] = high
         self.reserved.add(high)
 
-    def store_one(self, address: str, word: Word, cell: Word | None = None) -> None:
-        if (high := self.held.get(word)) in self._HIGH:
-            self._move(self.allocate(word), high or "", word)
-        super().store_one(address, word, cell)
+    def store_one(self, cell: Cell, word: Word) -> None:
+        if (high := self.held.get(word, "")) in self._HIGH:
+            self._move(self.allocate(word), high, word)
+        super().store_one(cell, word)
 
     def blank(self, register: str) -> Instruction:
-        anchor = self.anchor
         text = (
-            f"orrs {anchor}, {anchor}"
-            if register == anchor
-            else f"adds {register}, {anchor}, {anchor}"
+            f"orrs {ANCHOR}, {ANCHOR}"
+            if register == ANCHOR
+            else f"adds {register}, {ANCHOR}, {ANCHOR}"
         )
         return Instruction(text, fills_buses=True, result=(register, PUBLIC))
 
@@ -250,17 +253,14 @@ class CortexM0(Emitter):
 
     def save_and_restore(self, used: set[str]) -> tuple[list[Instruction], list[Instruction]]:
         low = self.registers[4:]
-        push, pop = _push_and_pop(low)
+        push, pop = _push([*low, "lr"]), _pop([*low, "pc"])
         pairs = [(r, high) for r, high in zip(low, self._HIGH, strict=True) if high in used]
         if not pairs:
             return [push], [pop]
-        listed, words = ", ".join(r for r, _ in pairs), [(r, PUBLIC) for r, _ in pairs]
         save = [Instruction(f"mov {r}, {high}") for r, high in pairs]
         restore = [Instruction(f"mov {high}, {r}") for r, high in pairs]
-        return (
-            [push, *save, Instruction(f"push {{{listed}}}", stores=words)],
-            [Instruction(f"pop {{{listed}}}", loads=words), *restore, pop],
-        )
+        carriers = [register for register, _ in pairs]
+        return [push, *save, _push(carriers)], [_pop(carriers), *restore, pop]
 
 
 CORES: dict[str, type[Emitter]] = {"cortex-m4": CortexM4, "cortex-m0": CortexM0}

@@ -7,11 +7,21 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from mantlet.masking.thumb.routines import Routine, Slot
-from mantlet.masking.thumb.transitions import BUSES, PUBLIC, UNKNOWN, Instruction, Pairs, Wires
+from mantlet.masking.thumb.transitions import (
+    BUSES,
+    PUBLIC,
+    UNKNOWN,
+    Cell,
+    Instruction,
+    Pairs,
+    Wires,
+)
 from mantlet.masking.words import Role, Word
 
+ANCHOR = "r0"
+"""Holds a public word throughout: the argument, or the first stream's pointer."""
 _SCRATCH = "[sp, #0]"
-"""A stack cell that always holds the routine's argument, and so a public word."""
+"""A stack cell that always holds a public word: at first, the routine's argument."""
 
 
 class OutOfRegistersError(Exception):
@@ -77,8 +87,6 @@ class Emitter:
         self.frame_words = 1
         self.advanced: dict[Word, int] = {}
         """For each pinned pointer, the words that it has moved in this pass."""
-        self.anchor = "r0"
-        """A register that holds a public word throughout."""
         self.tested = False
         self.now = 0
         self.uses: dict[Word, list[int]] = defaultdict(list)
@@ -102,7 +110,7 @@ class Emitter:
         self.load_one(self.address(word), word)
 
     def store(self, word: Word) -> None:
-        self.store_one(self.address(word), word.args[1], cell=word)
+        self.store_one(Cell(self.address(word), word), word.args[1])
 
     def keep(self, word: Word, is_total: bool) -> None:
         """Gives a total, or the end pointer, a register for the whole loop."""
@@ -127,10 +135,8 @@ class Emitter:
         entry = self._section(self._enter)
         body = self._section(self._pass)
         leave = self._section(self._leave)
-        written = (
-            place for i in entry + body + leave for place, _ in (*i.loads, i.result or ("", 0))
-        )
-        save, restore = self.save_and_restore(set(written))
+        written = {target for instruction in entry + body + leave for target in instruction.targets}
+        save, restore = self.save_and_restore(written)
         frame = 4 * self.frame_words
         entry = [*save, Instruction(f"sub sp, #{frame}"), *entry]
         leave = [*leave, Instruction(f"add sp, #{frame}"), *restore]
@@ -163,7 +169,7 @@ class Emitter:
 
     def _enter(self) -> None:
         routine = self.routine
-        self.issue(Instruction(f"str r0, {_SCRATCH}", stores=[(_SCRATCH, PUBLIC)]))
+        self.issue(Instruction(f"str r0, {_SCRATCH}", stores=[(Cell(_SCRATCH), PUBLIC)]))
         if self.guarded or self.pinned:
             self.reserved.add("r0")
         if self.pinned:
@@ -187,7 +193,7 @@ class Emitter:
             self.wires.operands, self.wires.last = [UNKNOWN], dict.fromkeys(places, UNKNOWN)
 
     def _pass(self) -> None:
-        for self.now, operation in enumerate(self.operations):
+        for operation in self.operations:
             self.busy.clear()
             if operation.word.op == "store":
                 self.store(operation.word)
@@ -195,14 +201,14 @@ class Emitter:
                 self._compare(*map(self.fetch, operation.sources))
             else:
                 self.compute(operation)
-        self.now += 1
+            self.now += 1
         self.busy.clear()
         if self.pinned and self.routine.loops:
             for stream in self.routine.streams:
                 if remaining := stream.stride - self.advanced[stream.pointer]:
                     self.add_bytes(self.held[stream.pointer], 4 * remaining)
             if not self.tested:
-                self._compare(self.anchor, self.held[self.end])
+                self._compare(ANCHOR, self.held[self.end])
 
     def _compare(self, a: str, b: str) -> None:
         self.issue(Instruction(f"cmp {a}, {b}", fills_buses=True))
@@ -213,20 +219,20 @@ class Emitter:
         for before, after in self.routine.totals:
             self.busy.clear()
             self.uses[before.args[0]].append(self.now)
-            self.store_one(self.address(before), after, cell=before)
+            self.store_one(Cell(self.address(before), before), after)
         secret = self.wires.pairs.sources
         if not any(map(secret, self.routine.circuit.words)):
             return
         if "r0" not in self.reserved:
             self.issue(Instruction(f"ldr r0, {_SCRATCH}", loads=[("r0", PUBLIC)]))
         for slot in range(1, self.frame_words):
-            self._store_public(f"[sp, #{4 * slot}]")
+            self._store_public(Cell(f"[sp, #{4 * slot}]"))
         if secret(self.wires.last.get("store", PUBLIC)):
-            self._store_public(_SCRATCH)
+            self._store_public(Cell(_SCRATCH))
         exposed = [
             r for r in ("r1", "r2", "r3", "r12", "lr") if secret(self.wires.last.get(r, PUBLIC))
         ]
-        for register in exposed or [self.anchor]:
+        for register in exposed or [ANCHOR]:
             self.issue(self.blank(register))
 
     # Keeping shares apart.
@@ -244,28 +250,26 @@ class Emitter:
 
     def _separate(self, instruction: Instruction, clashes: list[Hashable]) -> None:
         cells = [cell for cell, _ in instruction.stores if cell in clashes]
-        targets = [register for register, _ in (*instruction.loads, instruction.result or ("", 0))]
-        overwritten = [register for register in targets if register in clashes]
+        overwritten = [register for register in instruction.targets if register in clashes]
         if cells:
-            self._store_public(*cells[0] if isinstance(cells[0], tuple) else (cells[0],))
+            self._store_public(cells[0])
         elif {"memory", "load", "store"}.isdisjoint(clashes):
             if clashes == ["operands"] and self.can_test_early():
-                self._compare(self.anchor, self.held[self.end])
+                self._compare(ANCHOR, self.held[self.end])
             else:
-                self.issue(self.blank(overwritten[0] if overwritten else self.anchor))
+                self.issue(self.blank(overwritten[0] if overwritten else ANCHOR))
         elif instruction.stores:
-            self._store_public(_SCRATCH)
+            self._store_public(Cell(_SCRATCH))
         else:
-            register = (overwritten or targets)[0]
+            register = (overwritten or instruction.targets)[0]
             self.issue(Instruction(f"ldr {register}, {_SCRATCH}", loads=[(register, PUBLIC)]))
 
     def can_test_early(self) -> bool:
         """Whether the loop's comparison may go here, where it doubles as a separator."""
         return False
 
-    def _store_public(self, address: str, owner: Word | None = None) -> None:
-        cell = address if owner is None else (address, owner)
-        self.issue(Instruction(f"str {self.anchor}, {address}", stores=[(cell, PUBLIC)]))
+    def _store_public(self, cell: Cell) -> None:
+        self.issue(Instruction(f"str {ANCHOR}, {cell.address}", stores=[(cell, PUBLIC)]))
 
     # Registers and memory.
 
@@ -289,10 +293,8 @@ class Emitter:
         register = self.allocate(word)
         self.issue(Instruction(f"ldr {register}, {address}", loads=[(register, word)]))
 
-    def store_one(self, address: str, word: Word, cell: Word | None = None) -> None:
-        """`cell` tells apart the places that one address can mean."""
-        place = address if cell is None else (address, cell)
-        self.issue(Instruction(f"str {self.fetch(word)}, {address}", stores=[(place, word)]))
+    def store_one(self, cell: Cell, word: Word) -> None:
+        self.issue(Instruction(f"str {self.fetch(word)}, {cell.address}", stores=[(cell, word)]))
 
     def next_use(self, word: Word, after: int = 0) -> float:
         times = self.uses.get(word, [])
@@ -340,5 +342,5 @@ class Emitter:
             slot = min(set(range(1, self.frame_words + 1)) - taken)
             self.frame_words = max(self.frame_words, slot + 1)
             self.spilled[word] = slot
-            self.store_one(f"[sp, #{4 * slot}]", word)
+            self.store_one(Cell(f"[sp, #{4 * slot}]"), word)
         del self.held[word]

@@ -73,7 +73,7 @@ class Library:
 
 
 class Meter:
-    """Counts one inference, call by call. Routines are counted exactly, the C around them roughly."""
+    """Counts one inference, call by call: routines exactly, and the C around them roughly."""
 
     def __init__(self, library: Library) -> None:
         self._library, self._plan = library, library.plan

@@ -7,6 +7,7 @@ between two words, so a pair must be proven safe too, or be kept apart by a publ
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 from mantlet.masking.words import Circuit, Role, Word
 
@@ -66,6 +67,13 @@ class Pairs:
         return True
 
 
+class Cell(NamedTuple):
+    address: str
+    """As the assembler writes it."""
+    access: Word | None = None
+    """Tells apart the places that one address means as its register changes."""
+
+
 @dataclass(frozen=True)
 class Instruction:
     text: str
@@ -74,8 +82,12 @@ class Instruction:
     """Whether it has two register operands. Otherwise a bus may keep what it held."""
     result: tuple[str, Word] | None = None
     loads: Sequence[tuple[str, Word]] = ()
-    stores: Sequence[tuple[Hashable, Word]] = ()
-    """Each word with its cell's address, as the assembler writes it."""
+    stores: Sequence[tuple[Cell, Word]] = ()
+
+    @property
+    def targets(self) -> list[str]:
+        """The registers that it writes."""
+        return [register for register, _ in (*self.loads, *filter(None, [self.result]))]
 
     @property
     def cycles(self) -> int:
@@ -91,7 +103,7 @@ class Wires:
     operands: list[Word] = field(default_factory=list)
     last: dict[str, Word] = field(default_factory=dict)
     """By register or bus. What is missing is public."""
-    cells: dict[Hashable, Word] = field(default_factory=dict)
+    cells: dict[Cell, Word] = field(default_factory=dict)
     """What is missing is unknown."""
 
     def may_hold(self, place: str, word: Word) -> bool:
@@ -121,7 +133,7 @@ class Wires:
         self.last.update(_writes(instruction))
         self.cells.update(instruction.stores)
 
-    def _cell(self, cell: Hashable) -> Word:
+    def _cell(self, cell: Cell) -> Word:
         return self.cells.get(cell, UNKNOWN)
 
 

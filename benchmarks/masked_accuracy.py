@@ -1,0 +1,91 @@
+"""Compiles every shared model with the defaults, and scores libmodel.so beside the float model.
+
+    python benchmarks/masked_accuracy.py [part of a name ...]
+
+Two deep sigmoid networks are trained to join them. The two models without data get generated
+inputs, labelled by the model itself, so their "loss" is plain disagreement; it has no limit.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import mantlet
+from mantlet.masking import build, open_compiled
+from mantlet.masking.host_library import HostLibrary
+from mantlet.network import Runner, read_network
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+
+
+def self_labelled(path, x, **settings):
+    unlabelled = mantlet.load_data((x, np.arange(len(x)) % 2), **settings)
+    labels = Runner(read_network(path, unlabelled))(x).argmax(1)
+    return mantlet.load_data((x, labels), **settings)
+
+
+def cases():
+    """Each is a path, a function that gives its data, and options."""
+    data = {name: mantlet.load_data(SHARED / "data" / name) for name in ("mnist", "cifar10")}
+
+    def stand_in(path):
+        if "keywords" in path.name:
+            x = np.random.default_rng(0).normal(0, 6, (1250, 49, 10, 1)).astype(np.float32)
+            return self_labelled(path, x, bounds=(-60, 60))
+        return self_labelled(path, data["cifar10"].test.x[:1250].repeat(3, 2).repeat(3, 3))
+
+    def trained(path, layers):
+        if not path.exists():
+            settings = {"widths": [128] * layers, "activation": "sigmoid", "defence": "none"}
+            mantlet.train(data["mnist"], out=path, epochs=8, **settings)
+        return data["mnist"]
+
+    for entry in json.loads((SHARED / "models" / "manifest.json").read_text()):
+        path = SHARED / "models" / entry["file"]
+        if entry["data"]:
+            options = {key: entry[key] for key in ("scale", "mean", "std")}
+            yield path, lambda name=entry["data"]: data[name], options
+        else:
+            yield path, lambda path=path: stand_in(path), {"max_loss": 100}
+    for layers in (3, 6):
+        path = ROOT / "out" / "benchmarks" / f"sigmoid-{layers}-hidden.onnx"
+        yield path, lambda path=path, layers=layers: trained(path, layers), {}
+
+
+def measure(path, data, options, folder):
+    started = time.perf_counter()
+    mantlet.compile(path, data, folder / "host", **options)
+    seconds = time.perf_counter() - started
+    model = open_compiled(folder / "host").model
+    firmware = build(model, folder / "m4", target="cortex-m4")
+    build(model, folder / "m0", target="cortex-m0")
+    library = HostLibrary(folder / "host" / "libmodel.so", input_levels=model.coding.levels)
+    masked = np.array(library.predict(model.coding.flat(data.test.x)))
+    assert (masked[:200] == model.predict(data.test.x[:200])).all()
+    floats = Runner(model.network)(data.test.x).argmax(1)
+    before, after = (100 * np.mean(labels == data.test.y) for labels in (floats, masked))
+    return (
+        f"{before:.2f} | {after:.2f} | {before - after:+.2f} | {model.approximation or ''} | "
+        f"{firmware.ram_bytes / 1024:,.0f} | {firmware.instructions / 1e6:,.1f} | {seconds:.0f}"
+    )
+
+
+def main():
+    print("| Model | Float | Masked | Loss | Polynomial | RAM, KB | M4 instructions, M | Seconds |")
+    for path, data, options in cases():
+        if any(part in path.name for part in sys.argv[1:] or [""]):
+            with tempfile.TemporaryDirectory() as scratch:
+                try:
+                    row = measure(path, data(), options, Path(scratch))
+                except mantlet.InputError as error:
+                    row = f"refused: {error}"
+            print(f"| {path.name} | {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
