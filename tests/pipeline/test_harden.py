@@ -135,6 +135,21 @@ def test_a_failed_leak_test_gives_status_1_and_still_the_outputs(
     assert (tmp_path / "firmware/cortex-m0/firmware.elf").is_file()
 
 
+def test_a_waived_secret_is_never_called_clean(wine, tmp_path):
+    options = {"public_input": True, "weights": "flash", "traces": 1000, "epochs": 5}
+    result = mantlet.harden(data=wine, bounds="data", eps=0.05, out=tmp_path, **options)
+    assert result.leakage.waived == ("inputs", "weights")
+    assert "--public-input --weights flash" in result.run.command
+    verdict = result.verdicts[2]
+    assert verdict.state == "limited"
+    assert verdict.headline == "The inputs and the weights are not protected"
+    assert verdict.detail.count("largest |t|") == 2
+    assert all(caution in verdict.detail for caution in result.firmware.cautions)
+    text = Page((tmp_path / "report.html").read_text()).text
+    assert text.count("waived, leaks") == 2
+    assert "no leak" not in text.lower()
+
+
 def test_a_model_that_only_guesses_is_not_called_robust(demo):
     result, _ = demo
     guessing = replace(result.evaluation, robust_accuracy=0.1)
@@ -185,6 +200,7 @@ def no_training(monkeypatch):
         ({"eps": 0}, "above zero"),
         ({"device": "z80"}, "unknown device"),
         ({"device": "ram=4K,flash=64K"}, "RAM"),
+        ({"weights": "disk"}, "disk"),
         ({"traces": 1}, "traces"),
         ({"false_alarms": 0.0001}, "held-out samples"),
         ({"max_loss": -1}, "--max-loss"),

@@ -35,8 +35,6 @@ CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 def main() -> NoReturn:
     # A terminated run unwinds as Ctrl-C does, so that it removes its scratch files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Left alone, onnxruntime stores a device identifier and reports its use over the network.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Sweeping PyTorch's objects, as they load and again at exit, costs each command 0.4 s.
     gc.set_threshold(200_000)
     status = run(sys.argv[1:])

@@ -1,6 +1,6 @@
 from pathlib import Path
 from textwrap import wrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import mantlet
 from mantlet.cli.common import (
@@ -32,6 +32,8 @@ def harden(
     eps: Eps,
     out: Path,
     device: str | None = None,
+    public_input: bool = False,
+    weights: Literal["ram", "flash"] = "ram",
     epochs: Epochs = None,
     minutes: Minutes = None,
     false_alarms: FalseAlarms = 0.05,
@@ -51,6 +53,8 @@ def harden(
         model: Start from this model. Without one, a new network is trained.
         out: The folder for the models, the firmware and the report.
         device: The part that the firmware must fit. For a new network, stm32f407 unless given.
+        public_input: Handle the input in the clear. Its leak test is waived.
+        weights: With flash they take no RAM, and leak. Their leak test is waived.
         max_loss: The points of accuracy that fixed point may cost, as for compile.
         traces: For each leak test, as for leakage. Lifts its time budget.
     """
@@ -60,6 +64,8 @@ def harden(
         eps=eps,
         out=out,
         device=device,
+        public_input=public_input,
+        weights=weights,
         epochs=epochs,
         minutes=minutes,
         false_alarms=false_alarms,

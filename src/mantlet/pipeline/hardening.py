@@ -10,6 +10,7 @@ from mantlet.data import Bounds, Dataset, demo_digits, load_data
 from mantlet.detection import FALSE_ALARMS, check_false_alarms, guard
 from mantlet.evaluation import evaluate
 from mantlet.masking.integer_model import loss_limit
+from mantlet.masking.plan import Options
 from mantlet.masking.sources import HOST_SOURCES
 from mantlet.network import Network, save
 from mantlet.network.inputs import Numbers
@@ -25,7 +26,7 @@ from mantlet.training.run import fit, new_network, refuse_preprocessing
 from mantlet.training.schedule import Budget
 
 DEMO_EPS = 0.1
-_CURVE_SAMPLES = 500
+_SWEPT_SAMPLES = 100, 500
 
 
 def harden(
@@ -35,6 +36,8 @@ def harden(
     eps: float | str,
     out: str | Path,
     device: str | None = None,
+    public_input: bool = False,
+    weights: str = "ram",
     epochs: float | None = None,
     minutes: float | None = None,
     false_alarms: float = FALSE_ALARMS,
@@ -56,15 +59,17 @@ def harden(
     origin = Origin(command, None if model is None else name_of(model), name_of(data), seed)
     budget = Budget(epochs, minutes)
     check_folder(out)
-    device = device and masking.find_device(device).name
+    options: dict[str, Any] = {"public_input": public_input, "weights": weights}
+    Options.checked(None, device, **options)
     dataset = load_data(data, bounds=bounds, limit=limit)
     radius = positive_eps(eps, dataset.domain)
     if model is None:
         refuse_preprocessing(scale, mean, std)
-        job = _new_job(dataset, radius, device or DEFAULT_DEVICE, seed)
+        device = device or DEFAULT_DEVICE
+        network = new_network(dataset, "mlp", Design(device=device, firmware=options, seed=seed))
     else:
         network, dataset = read_model(model, dataset, scale=scale, mean=mean, std=std)
-        job = _Job(network, dataset, radius, device, is_fresh=False, seed=seed)
+    job = _Job(network, dataset, radius, device, is_fresh=model is None, seed=seed, options=options)
     job = replace(job, budget=budget, false_alarms=false_alarms, max_loss=max_loss, traces=traces)
     return job.run(out, origin)
 
@@ -72,12 +77,11 @@ def harden(
 def demo(out: str | Path, *, seed: int = 0) -> Hardening:
     """`harden` on the bundled digits, at eps 0.1."""
     origin = Origin(command_line(demo, locals()), None, "the bundled MNIST digits", seed)
-    return _new_job(demo_digits(), DEMO_EPS, DEFAULT_DEVICE, seed).run(out, origin)
-
-
-def _new_job(dataset: Dataset, eps: float, device: str, seed: int) -> "_Job":
-    network = new_network(dataset, "mlp", Design(device=device, seed=seed))
-    return _Job(network, dataset, eps, device, is_fresh=True, seed=seed)
+    digits = demo_digits()
+    network = new_network(digits, "mlp", Design(seed=seed))
+    return _Job(network, digits, DEMO_EPS, DEFAULT_DEVICE, is_fresh=True, seed=seed).run(
+        out, origin
+    )
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,8 @@ class _Job:
     device: str | None
     is_fresh: bool
     seed: int
+    options: dict[str, Any] = field(default_factory=dict)
+    """For both builds."""
     budget: Budget = field(default_factory=Budget)
     false_alarms: float = FALSE_ALARMS
     max_loss: float | None = None
@@ -113,12 +119,15 @@ class _Job:
 
             log.info("[2/5] Compiling to masked firmware")
             integer = masking.quantise(network, dataset, max_loss=self.max_loss)
-            host = masking.build(integer, folder / "firmware/host", target="host")
-            built = masking.build(integer, folder / firmware, target=target, device=self.device)
+            build = partial(masking.build, integer, **self.options)
+            host = build(folder / "firmware/host", target="host")
+            built = build(folder / firmware, target=target, device=self.device)
 
             log.info("[3/5] Attacking the compiled model")
             attack = partial(evaluate, network, dataset, eps, compiled=integer, seed=seed)
-            evaluation, sweep = attack(), attack(limit=_CURVE_SAMPLES, curve=True)
+            # A sweep costs four times as much a sample.
+            swept = min(max(len(dataset.test) // 2, _SWEPT_SAMPLES[0]), _SWEPT_SAMPLES[1])
+            evaluation, sweep = attack(), attack(limit=swept, curve=True)
 
             log.info("[4/5] Fitting the detector")
             guarded = guard(network, dataset, eps, false_alarms=self.false_alarms, seed=seed)
@@ -149,5 +158,5 @@ class _Job:
         check_false_alarms(self.false_alarms, len(self.dataset.train))
         self.dataset.test  # noqa: B018 (a damaged file shows only when it is decoded)
         target = masking.find_device(self.device).target if self.device else "cortex-m4"
-        masking.footprint(self.network, target, self.device, self.dataset.domain)
+        masking.footprint(self.network, target, self.device, self.dataset.domain, **self.options)
         return target

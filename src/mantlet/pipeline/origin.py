@@ -50,7 +50,8 @@ def command_line(function: Callable, arguments: Mapping[str, Any]) -> str | None
         if name in ("model", "data") and not (value is None or _is_path(value)):
             return None
         if (text := _text(value)) != _text(parameter.default):
-            words += [text] if name == "model" else [f"--{name.replace('_', '-')}", text]
+            words += [f"--{name.replace('_', '-')}"] * (name != "model")
+            words += [text] * (value is not True)
     return shlex.join(words)
 
 

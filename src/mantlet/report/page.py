@@ -5,7 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from mantlet.data import Dataset
 from mantlet.report import plots
 from mantlet.report.record import Hardening
-from mantlet.report.verdicts import kilobytes, percent
+from mantlet.report.verdicts import kilobytes, percent, t_value
 
 PAGE_FORMAT = 1
 
@@ -18,7 +18,12 @@ def render(result: Hardening, dataset: Dataset) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "kilobytes": kilobytes, "n": "{:,}".format}
+    environment.filters |= {
+        "percent": percent,
+        "kilobytes": kilobytes,
+        "t": t_value,
+        "n": "{:,}".format,
+    }
     names = dict(enumerate(dataset.class_names or ()))
     return environment.get_template("report.html").render(
         vars(result),

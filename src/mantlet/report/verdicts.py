@@ -10,7 +10,7 @@ from mantlet.side_channel.findings import Leakage
 def judge(
     evaluation: Evaluation, guard: Guard, firmware: Firmware, leakage: Leakage
 ) -> tuple[Verdict, ...]:
-    return _attacks(evaluation), _detection(guard), _power(leakage), _size(firmware)
+    return _attacks(evaluation), _detection(guard), _power(leakage, firmware), _size(firmware)
 
 
 def percent(share: float | None) -> str:
@@ -18,6 +18,10 @@ def percent(share: float | None) -> str:
     if share is None:
         return "-"
     return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
+def t_value(t: float) -> str:
+    return f"{t:.1f}" if t < 1000 else "over 1,000"
 
 
 def kilobytes(size: int) -> str:
@@ -59,10 +63,21 @@ _LEAK_WORDS: dict[bool | None, tuple[State, str]] = {
 }
 
 
-def _power(leakage: Leakage) -> Verdict:
-    flagged = all(control.leaks for control in leakage.controls.values())
-    control = " The control without randomness was flagged, as it must be." * flagged
-    return Verdict("Power analysis", *_LEAK_WORDS[leakage.leaks], leakage.verdict + control)
+def _power(leakage: Leakage, firmware: Firmware) -> Verdict:
+    state, headline = _LEAK_WORDS[leakage.leaks]
+    sentences = [leakage.verdict]
+    counted = [control for name, control in leakage.controls.items() if name not in leakage.waived]
+    if counted and all(control.leaks for control in counted):
+        sentences.append("The control without randomness was flagged, as it must be.")
+    for name in leakage.waived:
+        test = leakage.tests[name]
+        sentences.append(
+            f"The test on {name} was waived; its largest |t| is {t_value(test.max_abs_t)}, "
+            f"against a threshold of {test.threshold:.1f}."
+        )
+    if leakage.waived and state == "passed":
+        state, headline = "limited", f"The {' and the '.join(leakage.waived)} are not protected"
+    return Verdict("Power analysis", state, headline, " ".join([*sentences, *firmware.cautions]))
 
 
 def _size(firmware: Firmware) -> Verdict:

@@ -2,9 +2,9 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -36,6 +36,8 @@ class Design:
     """None leaves the size to the architecture, which then fits `device`."""
     activation: str = "relu"
     device: str = DEFAULT_DEVICE
+    firmware: Mapping[str, Any] = field(default_factory=dict)
+    """Options of `compile` that change what fits."""
     seed: int = 0
 
 
@@ -52,9 +54,7 @@ def mlp(dataset: Dataset, design: Design) -> Network:
     def of_width(width: int) -> Network:
         return _dense(deepcopy(stem), (width, max(width * 3 // 16 * 4, 8)), dataset, design)
 
-    place = bisect_left(
-        _WIDTHS, True, key=lambda w: _fits(of_width(w), dataset.domain, design.device)
-    )
+    place = bisect_left(_WIDTHS, True, key=lambda w: _fits(of_width(w), dataset.domain, design))
     if place == len(_WIDTHS):
         log.warning("On samples of this size, no masked network fits the %s.", design.device)
         return of_width(_WIDTHS[0])
@@ -78,9 +78,9 @@ def without_standardiser(network: Network) -> Network:
     return replace(network, nodes=tuple(nodes))
 
 
-def _fits(network: Network, domain: Domain, device: str) -> bool:
+def _fits(network: Network, domain: Domain, design: Design) -> bool:
     try:
-        footprint(network, None, device, domain)
+        footprint(network, None, design.device, domain, **design.firmware)
     except InputError:
         return False
     return True

@@ -124,7 +124,7 @@ def fit(
     # Features keep their scaling: their units differ too much to share a learning rate later.
     folds = is_fresh and dataset.domain.is_image
     trained = without_standardiser(best.network) if folds else best.network
-    recipe = {"command": "train", "defence": defence, "eps": eps, "epochs": best.epochs}
+    recipe = {"command": "train", "defence": defence, "eps": eps, "epochs": round(best.epochs, 3)}
     origin = {} if is_fresh else {"from": network.provenance}
     return Training(
         defence=defence,
