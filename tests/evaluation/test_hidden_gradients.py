@@ -86,7 +86,7 @@ def test_without_gradients_it_says_so_and_turns_to_square():
     ("name", "eps", "limit", "effort", "most"),
     [
         ("own_ecoc.onnx", 0.3, 30, "quick", 0),
-        ("own_threshold_pgd.onnx", 0.3, 1000, "quick", 907),
+        ("own_threshold_pgd.onnx", 0.3, 1000, "default", 904),
         ("zoo_mnist8_int8.onnx", 0.3, 50, "quick", 0),
         ("eran_relu_3x50.onnx", 0.03, 200, "default", 166),  # the last is AutoAttack's count
         ("marabou_keras_robust_sigmoid.onnx", 0.1, 200, "default", 161),

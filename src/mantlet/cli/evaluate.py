@@ -37,9 +37,9 @@ def evaluate(
     eps: Eps,
     norm: Literal["linf", "l2"] = "linf",
     effort: Literal["quick", "default", "thorough"] = "default",
-    attack: Annotated[tuple[AttackName, ...], Parameter(negative=(), show_default=False)] = (),
+    attack: Annotated[tuple[AttackName, ...], Parameter(show_default=False)] = (),
     source: Path | None = None,
-    curve: Annotated[bool, Parameter(negative=())] = False,
+    curve: bool = False,
     require_robust: Annotated[float | None, _SHARE] = None,
     save_adversarial: Path | None = None,
     bounds: Bounds = None,
@@ -57,8 +57,7 @@ def evaluate(
         norm: How the size of a change is measured.
         effort: How long to search for adversarial examples and certificates.
         attack: Run this attack in place of the cascade. May be repeated.
-        source: Another model, whose gradients add a transfer attack. It gets the same
-            preprocessing.
+        source: Add a transfer attack from this model, which gets the same preprocessing.
         curve: Also evaluate from 0 to twice eps.
         require_robust: Exit with status 1 if the robust accuracy is below this fraction.
         save_adversarial: An .npz file for an example of every sample that is not robust.

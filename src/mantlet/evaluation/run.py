@@ -70,6 +70,8 @@ def evaluate(
     started = time.monotonic()
     if effort not in EFFORTS:
         raise InputError(f"--effort must be one of {', '.join(EFFORTS)}, and is {effort!r}")
+    if not 0 <= seed < 2**63:
+        raise InputError(f"the seed must be from 0 to 2**63 - 1, and is {seed}")
     if save_adversarial is not None:
         check_file(save_adversarial)
     named = [attack] if isinstance(attack, str) or callable(attack) else list(attack)

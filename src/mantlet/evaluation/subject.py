@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from mantlet.attacks.loop import Averaged, probe
+from mantlet.attacks.losses import margin
 from mantlet.attacks.threat import Ball, Region
 from mantlet.data import Dataset
 from mantlet.errors import CheckError, InputError
@@ -139,10 +140,9 @@ def _of_module(model: nn.Module, dataset: Dataset, preprocessing: dict[str, Any]
 
 def _differentiable(module: Any) -> nn.Module:
     """A module that cannot be asked for a gradient gives none, and Square takes over."""
+    x = module.probes.to(best_device())
     try:
-        probe(
-            module, module.probes.to(best_device()), module.probes, lambda scores, _: scores[:, -1]
-        )
+        probe(module, x, x.new_zeros(len(x), dtype=torch.long), margin)
     except RuntimeError:
         module.register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
     return module

@@ -56,10 +56,8 @@ class Surrogate:
         rows = min(max(_VALUES_A_BATCH // largest, 4), _MOST_ROWS)
         self._bucket = 2 ** min(max(rows.bit_length() - 4, 0), 4)
         self.rows = rows // self._bucket * self._bucket * (_GPU_FACTOR if trial.is_cuda else 1)
-        self._trial, self._labels = (
-            self.narrow(threat.around(trial[: self.rows])),
-            labels[: self.rows],
-        )
+        self._trial = self.narrow(threat.around(trial[: self.rows]))
+        self._labels = labels[: self.rows]
         noise = torch.empty_like(self._trial.centre).normal_(generator=generator)
         self._probes = self._trial.project(self._trial.centre + self._trial.steepest(noise))
 

@@ -26,6 +26,7 @@ from mantlet.progress import Progress
 _VALUES_AT_ONCE = 1 << 22
 _MOST_SAMPLES_AT_ONCE = 2500
 _TRIAL_SAMPLES = 32
+_CERTIFICATES = "certificates"
 
 
 @dataclass
@@ -51,9 +52,9 @@ class Sweep:
     @cached_property
     def certifier(self) -> Certifier | None:
         network = self.subject.network
-        return (
-            None if not network or unbounded(network) else Certifier(network, self.generator.device)
-        )
+        if network is None or unbounded(network):
+            return None
+        return Certifier(network, self.generator.device)
 
     def run(
         self, threat: Threat, split: Split, keep: Callable[[Split, Ledger], None] | None = None
@@ -62,14 +63,14 @@ class Sweep:
         outcome = Outcome(*np.zeros((3, len(split)), bool))
         if not len(split):
             return outcome
-        progress = Progress(f"Attacking at eps {threat.eps:.4g}", len(split))
+        meter = _Meter(threat, len(split))
         x, y = self._tensors(split[:_TRIAL_SAMPLES])
         surrogate = Surrogate(self.subject, threat, x, y, self.generator)
         outcome.findings = surrogate.findings if self.with_cascade else []
         for rows in _batches(split):
             part = split[rows]
             ledger = Ledger(self.subject.judges, threat, part.x, part.y, self.subject.classes)
-            outcome.certified[rows] = self._attack(part, ledger, surrogate, outcome, progress)
+            outcome.certified[rows] = self._attack(part, ledger, surrogate, outcome, meter)
             outcome.correct[rows], outcome.robust[rows] = ledger.correct, ~ledger.broken
             if keep:
                 keep(part, ledger)
@@ -84,52 +85,46 @@ class Sweep:
         return certified
 
     def _attack(
-        self,
-        part: Split,
-        ledger: Ledger,
-        surrogate: Surrogate,
-        outcome: Outcome,
-        progress: Progress,
+        self, part: Split, ledger: Ledger, surrogate: Surrogate, outcome: Outcome, meter: "_Meter"
     ) -> NDArray[np.bool_]:
         """Gives the samples that are certified."""
-        subject, threat = self.subject, ledger.threat
-        proved = torch.zeros(
-            len(part), subject.classes, dtype=torch.bool, device=self.generator.device
-        )
-        name, share_left = "", 1.0
-
-        def tick(share: float) -> None:
-            nonlocal share_left
-            share = min(share, share_left)
-            share_left -= share
-            progress.advance(share * len(part) / len(stages), f"({name})")
+        subject, threat, generator = self.subject, ledger.threat, self.generator
+        x, _ = self._tensors(part)
+        proved = x.new_zeros(len(part), subject.classes, dtype=torch.bool)
+        cascade = None
 
         def certify() -> None:
             unbroken = (~ledger.broken).nonzero()[0]
             proved[unbroken] = self._proved(threat, part[unbroken])
-            if (
-                cascade and subject.is_float_alone
-            ):  # a certificate says nothing of the integer model
+            # A certificate says nothing of an integer model, so that must still be attacked.
+            if cascade and subject.is_float_alone:
                 cascade.standings.rule_out(proved)
 
-        cascade, stages = None, list[Stage]([(_CERTIFICATES, certify)])
-        if self.with_cascade and threat.eps:
-            region = subject.reachable(threat.around(self._tensors(part)[0]))
-            cascade = Cascade(
-                *(subject.module, surrogate, ledger, region, self.effort),
-                *(outcome.signs, self.generator, tick),
-            )
-            stages = cascade.opening() + stages + cascade.rest()
-        rest = (subject.module, ledger, surrogate.rows, self.generator, tick)
-        chosen = [
-            (name, partial(run_attack, attack, *rest)) for name, attack in self.chosen.items()
+        setting = subject.module, ledger, surrogate.rows, generator, meter.tick
+        chosen: list[Stage] = [
+            (name, partial(run_attack, attack, *setting)) for name, attack in self.chosen.items()
         ]
-        chosen = chosen if threat.eps else []
-        stages = [*stages, *chosen] if cascade else [*chosen, *stages]
+        stages: list[Stage] = [(_CERTIFICATES, certify)]
+        if threat.eps and self.with_cascade:
+            region = subject.reachable(threat.around(x))
+            cascade = Cascade(
+                model=subject.module,
+                surrogate=surrogate,
+                ledger=ledger,
+                whole_region=region,
+                effort=self.effort,
+                signs=outcome.signs,
+                generator=generator,
+                tick=meter.tick,
+            )
+            stages = cascade.opening() + stages + cascade.rest() + chosen
+        elif threat.eps:
+            stages = chosen + stages
         for name, stage in stages:
-            before, share_left = int(ledger.broken.sum()), 1.0
+            before = int(ledger.broken.sum())
+            meter.begin(name, len(part) / len(stages))
             stage()
-            tick(1)
+            meter.tick(1)
             if name != _CERTIFICATES:
                 outcome.broken_by[name] += int(ledger.broken.sum()) - before
         return proved.all(1).cpu().numpy()
@@ -146,7 +141,19 @@ class Sweep:
         return torch.tensor(part.x, device=device), torch.tensor(part.y, device=device)
 
 
-_CERTIFICATES = "certificates"
+class _Meter:
+    """Progress in which every stage counts the same, however often it goes round."""
+
+    def __init__(self, threat: Threat, samples: int) -> None:
+        self._progress = Progress(f"Attacking at eps {threat.eps:.4g}", samples)
+
+    def begin(self, stage: str, weight: float) -> None:
+        self._stage, self._weight, self._left = stage, weight, 1.0
+
+    def tick(self, share: float) -> None:
+        share = min(share, self._left)
+        self._left -= share
+        self._progress.advance(share * self._weight, f"({self._stage})")
 
 
 def _batches(split: Split) -> Iterator[NDArray[np.intp]]:
