@@ -167,6 +167,18 @@ def test_a_cube_is_channels_last_if_the_graph_transposes_it(tmp_path):
     assert_computes(network, pixels(4, 3, 3, 3), pixels(4, 3, 3, 3).max((2, 3)))
 
 
+def test_a_flat_input_takes_the_order_that_the_graph_unfolds_it_in(tmp_path):
+    nodes = [
+        node("Reshape", "x image", "a"),
+        node("Transpose", "a", "b", perm=[0, 3, 1, 2]),
+        node("GlobalAveragePool", "b"),
+    ]
+    path = write_onnx(tmp_path / "m.onnx", nodes, [1, 300], image=np.array([1, 10, 10, 3]))
+    x = pixels(4, 3, 10, 10)
+    assert_computes(read_network(path, dataset((3, 10, 10))), x, x.mean((2, 3)))
+    np.testing.assert_allclose(mantlet.load(path)(torch.from_numpy(x)), x.mean((2, 3)), 1e-5)
+
+
 def test_grey_images_fill_the_channels_of_a_colour_model(tmp_path):
     path = write_onnx(tmp_path / "m.onnx", [node("Identity", "x", "h"), *DENSE], [1, 3, 2, 2], w=W)
     x, mean = pixels(5, 1, 2, 2), np.float32([0.1, 0.2, 0.3])
@@ -224,6 +236,8 @@ def test_a_lone_output_is_two_classes(squashed, tmp_path):
         (13, [node("Cast", "x", "a", to=6), node("Cast", "a", "h", to=1)]),
         (13, [node("Min", "c x", "a"), node("Ceil", "x", "b"), node("Mean", "a b c", "h")]),
         (13, [node("ReduceMin", "x", "a", axes=[1]), node("Sub", "a x", "h")]),
+        (13, [node("Einsum", "x x", "h", equation="nchw,ncvw->nvch")]),
+        (13, [node("Einsum", "x c", "h", equation="nchw,w->nwhc")]),
         (13, [node("SpaceToDepth", "x", "h", blocksize=2)]),
         (
             13,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,13 +43,23 @@ def load(
 
     The model itself is fed (pixel * scale - mean) / std.
     """
-    try:
-        return to_module(read_network(Path(path), scale=scale, mean=mean, std=std))
-    except FreeShapeError:
-        from mantlet.network.torch_module import AnySizeModule
+    from mantlet.network.torch_module import AnySizeModule
 
-        preprocessing = Preprocessing.of(scale, mean, std)
-        return AnySizeModule(lambda domain: _import(Path(path), domain, preprocessing).network)
+    preprocessing = Preprocessing.of(scale, mean, std)
+
+    def read(domain: Domain | None) -> Network:
+        return _import(Path(path), domain, preprocessing).network
+
+    try:
+        network = read(None)
+    except FreeShapeError:
+        return AnySizeModule(read)
+    # A flat row that could be a colour image: its order depends on the shape that it comes in.
+    size, *rest = network.input_shape
+    side = math.isqrt(size // 3)
+    return (
+        AnySizeModule(read) if not rest and side > 8 and size == 3 * side**2 else to_module(network)
+    )
 
 
 def import_file(

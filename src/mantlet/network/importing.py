@@ -121,6 +121,7 @@ def _class_names(source: Source, output: Value | Label) -> tuple[str, ...] | Non
 
 def _check_weights(network: Network) -> None:
     limits.check_bytes("as float32 it", 4 * network.parameters)
+    limits.check_multiplications(network.multiplications)
     for node in network.nodes:
         if not all(np.isfinite(array).all() for array in node.op.arrays().values()):
             raise InputError(f"its weights at '{printable(node.name)}' hold NaN or infinity")

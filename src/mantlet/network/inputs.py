@@ -105,6 +105,9 @@ def find_layout(
     for last in orders:
         given = (*ours[1:], ours[0]) if last else ours
         if filled := _filled(theirs, given):
+            if domain.is_image and ours[0] > 1 and len(squeezed(filled)) == 1 < len(squeezed(ours)):
+                order = "height, width, channel" if last else "channel, height, width"
+                log.info("The model takes flat rows: images are flattened in %s order.", order)
             return Layout(ours, filled, last)
     if domain.is_image and len(ours) == len(theirs) == 3 and ours[0] == 1:
         for last in orders:

@@ -10,6 +10,8 @@ MODEL_BYTES = 1 << 30
 VALUES = 1 << 26
 """In one layer's output for one sample."""
 NODES = 100_000
+MULTIPLICATIONS = 200 * 10**9
+"""In one inference; ResNet-50 has 4 * 10**9."""
 
 
 def check_bytes(what: object, size: int) -> None:
@@ -28,3 +30,8 @@ def check_values(shape: Sequence[int]) -> None:
 def check_nodes(count: int) -> None:
     if count > NODES:
         raise InputError(f"the model has {count:,} nodes; the limit is {NODES:,}")
+
+
+def check_multiplications(count: int) -> None:
+    if count > MULTIPLICATIONS:
+        raise InputError(f"it needs {count:,} products a sample; the limit is {MULTIPLICATIONS:,}")

@@ -57,6 +57,6 @@ def _archive_format(path: Path) -> str:
         raise InputError("it is an archive that is damaged or cut short") from error
     if "archive_format" in names:
         return "pt2"
-    if "data.pkl" in names:
+    if names & {"data.pkl", "serialized_exported_program.json"}:
         raise InputError(_PICKLE)
     raise InputError(_KERAS if "model.weights.h5" in names else "it is an archive, not a model")

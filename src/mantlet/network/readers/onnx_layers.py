@@ -1,5 +1,6 @@
 """ONNX's layers: convolution, pooling, normalisation, reduction and resizing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -139,6 +140,26 @@ def _local_response(n: Call, x: Value) -> Value:
 @converts("LpNormalization")
 def _unit_length(n: Call, x: Value) -> Value:
     return fn.unit_length(x, n.get("axis", -1), n.get("p", 2))
+
+
+@converts("Einsum")
+def _einsum(n: Call, a: Any, b: Any) -> Value:
+    """A product of two operands, as in Keras's attention."""
+    given, arrow, wanted = n.get("equation").replace(" ", "").partition("->")
+    left, right = given.split(",")
+    require(arrow and "." not in given, "its equation must name every axis")
+    stack = [i for i in wanted if i in left and i in right]
+    inner = [i for i in left if i in right and i not in wanted]
+    rows, columns = [i for i in left if i not in right], [i for i in right if i not in left]
+    size = dict(zip(left + right, a.shape + b.shape, strict=True))
+
+    def as_matrices(x: Any, letters: str, down: list[str], across: list[str]) -> Any:
+        x = x.transpose([letters.index(i) for i in stack + down + across])
+        return x.reshape((*x.shape[: len(stack)], math.prod(size[i] for i in down), -1))
+
+    y = fn.matmul(as_matrices(a, left, rows, inner), as_matrices(b, right, inner, columns))
+    letters = stack + rows + columns
+    return y.reshape([size[i] for i in letters]).transpose([letters.index(i) for i in wanted])
 
 
 @converts("Attention")

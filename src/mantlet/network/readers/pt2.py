@@ -28,7 +28,7 @@ from mantlet.network.readers.torch_export import export
 from mantlet.progress import log
 
 _PICKLED = (
-    "its weights are pickled (it is from PyTorch before 2.9, or has custom tensors), and mantlet "
+    "its weights are pickled (it is from an older PyTorch, or has custom tensors), and mantlet "
     "never unpickles. Save it again with a newer PyTorch, or export it with torch.onnx.export"
 )
 _DTYPES = dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], 1))
