@@ -256,6 +256,17 @@ def test_rarer_operators(opset, nodes, tmp_path):
     assert_computes(read_network(path), x, expected)
 
 
+def test_gelu_as_keras_spells_it(tmp_path):
+    nodes = [node("Mul", "x gain", "a"), node("Erfc", "a", "b"), node("Mul", "x half", "c")]
+    constants = {"w": W, "gain": np.float32(-(0.5**0.5)), "half": np.float32(0.5)}
+    path = write_onnx(
+        tmp_path / "m.onnx", [*nodes, node("Mul", "c b", "h"), *DENSE], [1, 12], **constants
+    )
+    network, x = read_network(path), noise(4, 12)
+    assert kinds(network) == ["Gelu", "Dense"]
+    assert_computes(network, x, torch.nn.functional.gelu(torch.from_numpy(x)).numpy() @ W)
+
+
 def test_a_misread_operator_fails_the_self_check(tmp_path, monkeypatch):
     path = write_onnx(tmp_path / "m.onnx", [node("Elu", "x", "h"), *DENSE], [1, 12], w=W)
     read_network(path)

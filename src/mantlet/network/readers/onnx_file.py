@@ -95,8 +95,9 @@ def modernise(model: ModelProto) -> ModelProto:
     if opset_of(model) < _OLDEST_OPSET:
         with blaming(f"its opset {opset_of(model)} cannot be upgraded"):
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET + 1)
-    for node in model.graph.node:
+    for node in list(model.graph.node):
         _spell_out_padding(node)
+        _spell_out_erfc(node, model.graph)
         if node.op_type == "ZipMap":  # probabilities as a tensor, not as dictionaries
             node.CopyFrom(helper.make_node("Identity", node.input, node.output))
     for output in model.graph.output:
@@ -119,6 +120,15 @@ def _spell_out_padding(node: NodeProto) -> None:
         given |= {"auto_pad": "NOTSET", "pads": np.append(totals // 2, -(-totals // 2)).tolist()}
         node.ClearField("attribute")
         node.attribute.extend(helper.make_attribute(*item) for item in given.items())
+
+
+def _spell_out_erfc(node: NodeProto, graph: GraphProto) -> None:
+    """Keras exports GELU with an `Erfc`, which ONNX does not have."""
+    if node.op_type == "Erfc":
+        erf, one = f"{node.output[0]}/erf", f"{node.output[0]}/one"
+        graph.initializer.append(onnx.numpy_helper.from_array(np.ones((), np.float32), one))
+        graph.node.append(helper.make_node("Erf", node.input, [erf]))
+        node.CopyFrom(helper.make_node("Sub", [one, erf], node.output))
 
 
 def set_for_inference(graph: GraphProto) -> None:
