@@ -3,7 +3,7 @@
     python benchmarks/autoattack.py [MODEL ...]
 
 Each contender is a process of its own, so start-up counts, and both get the same frozen PyTorch
-model. One model is trained on the first run (about two minutes) and kept under out/.
+model. One model is trained on the first run (about a minute) and kept under out/.
 """
 
 import json
