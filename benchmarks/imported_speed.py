@@ -5,9 +5,10 @@ The two take turns, and each figure is a median. Then the cost of import, at ten
 """
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -15,9 +16,17 @@ import torch
 from torch import nn
 
 import mantlet
-from mantlet.network import read_network
 
-SECONDS_A_CASE = 1.5
+SECONDS_A_CASE = 2
+IMPORT = """
+import pathlib, sys, time
+import onnx, onnxruntime
+from mantlet.network import read_network
+started = time.perf_counter()
+read_network(sys.argv[1])
+seconds = time.perf_counter() - started
+print(seconds, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
 
 
 class Residual(nn.Sequential):
@@ -117,16 +126,10 @@ def compare(native, imported, x):
 
 
 def import_cost(path):
-    started = time.perf_counter()
-    read_network(path)
-    seconds = time.perf_counter() - started
-    tracemalloc.start()
-    read_network(path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return (
-        f"{path.stat().st_size / 1e6:6.1f} MB file {seconds:6.2f} s {peak / 1e6:7.1f} MB of arrays"
-    )
+    """In a fresh process, so that no run inherits memory that another has already paged in."""
+    done = subprocess.run([sys.executable, "-c", IMPORT, path], capture_output=True, check=True)
+    seconds, peak = map(float, done.stdout.split())
+    return f"{path.stat().st_size / 1e6:6.1f} MB file {seconds:6.2f} s {peak / 1e3:6.0f} MB at peak"
 
 
 def main(path):

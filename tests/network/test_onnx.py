@@ -280,7 +280,7 @@ def small_network():
     builder.add(ops.Reshape((12,)))
     builder.add(ops.Dense(noise(5, 12), noise(5)), name="hidden")
     builder.add(ops.Relu(), name="active")
-    builder.add(ops.Dense(noise(3, 5), noise(3)))
+    builder.add(ops.Dense(noise(3, 5), noise(3)), name="hidden")
     return builder.network(("ant", "bee", "cat \x1b"), {"defence": "none", "epochs": 3})
 
 

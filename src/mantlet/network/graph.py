@@ -94,6 +94,8 @@ class Builder:
     network = builder.network()
     """
 
+    _suffix = "_"
+
     def __init__(self, input_shape: Shape) -> None:
         self.input_shape = tuple(map(int, input_shape))
         self.nodes: dict[str, Node] = {}
@@ -114,7 +116,7 @@ class Builder:
         name = stem = name or self.stem or type(op).__name__.lower()
         while name in self.nodes or name in _RESERVED:
             self._repeats[stem] += 1
-            name = f"{stem}_{self._repeats[stem]}"
+            name = f"{stem}{self._suffix}{self._repeats[stem]}"
         self.nodes[name] = Node(name, op, inputs, shape)
         self.last = name
         return name

@@ -16,6 +16,9 @@ class _ReluInPlace(ops.Op):
         return x.relu_()
 
 
+_RELU = (ops.Relu, _ReluInPlace)
+
+
 class _Attention(ops.Op):
     def __init__(self, scale: float) -> None:
         self.scale = scale
@@ -31,6 +34,10 @@ def with_shortcuts(network: Network) -> tuple[Node, ...]:
         # Neither a linear layer nor a sum needs its own output for its gradient.
         if isinstance(node.op, ops.Relu) and graph.parent(node, ops.Linear | ops.Add, alone=True):
             node = replace(node, op=_ReluInPlace())
+        if isinstance(node.op, ops.MaxPool) and (relu := graph.parent(node, _RELU, alone=True)):
+            # The two commute, and after pooling there is less to rectify.
+            graph.nodes[relu.name] = replace(node, name=relu.name, inputs=relu.inputs)
+            node = replace(node, op=ops.Relu())
         graph.nodes[node.name] = _attention(graph, node) or node
     return needed(graph.nodes.values(), [network.nodes[-1].name])
 

@@ -112,7 +112,9 @@ class TfliteSource(Source):
         for kind, name, operator in nodes:
             x.tracer.stem = name.split(";")[0] or None  # fused operators join their names
             with blaming(f"{kind} at '{name}'"):
-                inputs = [values[i] if i in values else self._stored(i) for i in operator.inputs]
+                inputs: list[Any] = [
+                    values[i] if i in values else self._stored(i) for i in operator.inputs
+                ]
                 codings = [_coding(table[i]) for i in (*operator.inputs[:2], operator.outputs[0])]
                 if rounding := input_rounding(kind, operator.builtinOptions, codings):
                     inputs[0] = inputs[0].map(rounding)

@@ -22,6 +22,8 @@ from mantlet.network.ops.base import require
 
 
 class Tracer(Builder):
+    _suffix = "."  # so that the parts of a node "dense" leave "dense_1" free for the next one
+
     def __init__(self, input_shape: Shape) -> None:
         super().__init__(input_shape)
         self._moved: dict[tuple, str] = {}
