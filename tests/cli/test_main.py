@@ -57,6 +57,10 @@ def test_the_stages_chain_on_sensor_windows(folder, capsys):
     predicted = json.loads((folder / "p.json").read_text())
     assert predicted["accuracy"] > 0.95
     assert len(predicted["labels"]) == len(predicted["flags"]) == 60
+    with np.load("waves.npz") as waves:
+        np.savez("one.npz", x_test=waves["x"][1:2], y_test=waves["y"][1:2])
+    assert run(["predict", "m.onnx", "--data", "one.npz", "--bounds", "data"]) == 0
+    assert "Accuracy 100.00% on 1 test" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

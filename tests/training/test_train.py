@@ -171,6 +171,7 @@ def test_a_model_that_learnt_nothing_is_called_out(caplog):
         ({"widths": [8, 0]}, "--widths"),
         ({"widths": [10**5, 10**5]}, "the limit"),
         ({"epochs": 1, "minutes": 1}, "not both"),
+        ({"epochs": 1e308}, "at most"),
         ({"epochs": 0}, "--epochs"),
         ({"minutes": float("nan")}, "--minutes"),
         ({"scale": 255}, "none was given"),

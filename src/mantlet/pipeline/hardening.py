@@ -119,9 +119,9 @@ class _Job:
 
             log.info("[2/5] Compiling to masked firmware")
             integer = masking.quantise(network, dataset, max_loss=self.max_loss)
-            build = partial(masking.build, integer, **self.options)
-            host = build(folder / "firmware/host", target="host")
-            built = build(folder / firmware, target=target, device=self.device)
+            build = partial(masking.build, **self.options)
+            host = build(model=integer, out=folder / "firmware/host", target="host")
+            built = build(model=integer, out=folder / firmware, target=target, device=self.device)
 
             log.info("[3/5] Attacking the compiled model")
             attack = partial(evaluate, network, dataset, eps, compiled=integer, seed=seed)

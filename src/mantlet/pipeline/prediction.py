@@ -3,14 +3,14 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.data import Bounds, Dataset, load_data
+from mantlet.data import Bounds, Dataset, load_data, parse_bounds
 from mantlet.errors import InputError
 from mantlet.network import (
     INPUT,
@@ -27,6 +27,7 @@ from mantlet.network.runner import as_batch, open_session
 from mantlet.progress import Progress
 
 _VALUES_A_BATCH = 1 << 19
+_ANY_NUMBER = -1e38, 1e38
 
 Run = Callable[[NDArray], NDArray]
 
@@ -54,7 +55,7 @@ def predict(
     std: Numbers = 1.0,
 ) -> Prediction:
     """Runs a model file, a compiled folder, a `Network` or an `nn.Module` on the test data."""
-    dataset = load_data(data, bounds=bounds, limit=limit, fitting=False)
+    dataset = _test_data(data, bounds, limit)
     preprocessing: dict[str, Any] = {"scale": scale, "mean": mean, "std": std}
     opened, scores, flags = _open(model, dataset, preprocessing)
     dataset = match_classes(opened, dataset)
@@ -64,6 +65,16 @@ def predict(
     check_preprocessing(opened, dataset, accuracy, **preprocessing)
     flagged = _in_batches(flags, test.x) if flags else None
     return Prediction(len(test), accuracy, labels, dataset.class_names, test.source_rows, flagged)
+
+
+def _test_data(data: Any, bounds: Bounds, limit: int | None) -> Dataset:
+    """Predicting needs no ranges, so `--bounds data` here needs no training data either."""
+    if parse_bounds(bounds) != "data" or isinstance(data, Dataset):
+        return load_data(data, bounds=bounds, limit=limit, fitting=False)
+    dataset = load_data(data, bounds=_ANY_NUMBER, limit=limit, fitting=False)
+    test = dataset.test
+    domain = replace(dataset.domain, low=test.x.min(0), high=test.x.max(0))
+    return replace(dataset, domain=domain, read_test=lambda: test)
 
 
 def _open(model: Any, dataset: Dataset, given: dict[str, Any]) -> tuple[Any, Run, Run | None]:

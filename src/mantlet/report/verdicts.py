@@ -45,14 +45,15 @@ def _attacks(evaluation: Evaluation) -> Verdict:
 
 def _detection(guard: Guard) -> Verdict:
     rates = [found.detection_rate for found in guard.detection if found.detection_rate is not None]
+    fooled = sum(found.successful for found in guard.detection)
     ends = dict.fromkeys(percent(pick(rates)) for pick in (min, max) if rates)
     return Verdict(
         "Detection",
         "limited",
         f"{' to '.join(ends)} of attacks flagged" if rates else "No successful attack to detect",
-        f"Only attacks that fooled the model count. {percent(guard.false_alarms)} of clean samples "
-        "are flagged too. An attacker who knows the detector is not covered, and the firmware "
-        "does not contain it.",
+        f"Only attacks that fooled the model count: {fooled:,} in all. The detector also flags "
+        f"{percent(guard.false_alarms)} of clean samples. An attacker who knows it is not covered, "
+        "and the firmware does not contain it.",
     )
 
 

@@ -12,6 +12,7 @@ _MOST_EPOCHS = 200
 _MOST_SAMPLES = 2_500_000
 _MOST_MULTIPLICATIONS = 4e11
 
+_LONGEST = 1_000_000
 _STEPS_WANTED = 4000
 _BATCH_SIZES = 32, 512
 _RATE_WARM_UP = 0.05
@@ -27,8 +28,8 @@ class Budget:
         if self.epochs is not None and self.minutes is not None:
             raise InputError("give --epochs or --minutes, not both")
         for name, value in vars(self).items():
-            if value is not None and not 0 < value < math.inf:
-                raise InputError(f"--{name} must be finite and above zero, and is {value}")
+            if value is not None and not 0 < value <= _LONGEST:
+                raise InputError(f"--{name} must be above 0 and at most {_LONGEST:,}, not {value}")
 
 
 class Schedule:
