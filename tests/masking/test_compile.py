@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import mantlet
 from mantlet.cli import run
 from mantlet.errors import InputError
 from mantlet.masking import DEVICES, build, find_device, footprint, open_compiled
+from mantlet.masking.program import STEP_KINDS
 from mantlet.masking.thumb import transitions
 from mantlet.masking.thumb.library import _assembly
 from mantlet.network import Runner, save
@@ -91,6 +93,16 @@ def test_a_folder_opens_whole(tmp_path):
     np.testing.assert_allclose(
         Runner(compiled.model.network)(x), Runner(model.network)(x), atol=1e-4
     )
+
+
+def test_a_folder_of_format_1_still_gives_its_labels():
+    """Its two records, kept from that release; it uses every kind of step and gadget."""
+    folder = Path(__file__).with_name("format_1")
+    model = open_compiled(folder).model
+    assert {type(step).__name__ for step in model.program.steps} == set(STEP_KINDS)
+    x = model.coding.decode(np.arange(216).reshape(2, 3, 6, 6))
+    assert model.scores(x).tolist() == [[14864, -7468, 10731], [65567, -33606, -34146]]
+    assert model.predict(x).tolist() == Runner(model.network)(x).argmax(1).tolist()
 
 
 @pytest.mark.parametrize("file", ["firmware.json", "reference.npz"])

@@ -17,6 +17,7 @@ from mantlet.masking.thumb.library import Library, Meter
 from mantlet.network import check_preprocessing, read_with_data
 from mantlet.network.inputs import Numbers
 from mantlet.output import check_folder, new_folder
+from mantlet.progress import log
 
 
 def compile(
@@ -47,6 +48,8 @@ def compile(
     check_folder(out)
     preprocessing = {"scale": scale, "mean": mean, "std": std}
     network, dataset = read_with_data(model, load_data(data, bounds=bounds), **preprocessing)
+    if "guard" in network.provenance:
+        log.warning("The firmware gives this model's label only: its detector is not compiled.")
     integer_model = quantise(network, dataset, approximation=approximation, max_loss=max_loss)
     accuracy = integer_model.fidelity.float_accuracy
     check_preprocessing(network, dataset, accuracy, split=dataset.train, **preprocessing)

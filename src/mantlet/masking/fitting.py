@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from mantlet.data.dataset import Domain
 from mantlet.errors import InputError
 from mantlet.masking.approximations import LADDER
 from mantlet.masking.coding import InputCoding
 from mantlet.masking.devices import DEVICES, K
+from mantlet.masking.integer_model import extremes
 from mantlet.masking.lowering import lower, require_supported
 from mantlet.masking.plan import Options, Plan
 from mantlet.masking.program import Program
@@ -39,8 +42,9 @@ def footprint(
     require_supported(network)
     shape = network.input_shape
     domain = domain or replace(Domain.pixels(shape), is_image=len(shape) == 3)
-    seen = dict.fromkeys(network.expanded().shapes, (-8.0, 8.0))
-    program = lower(network.expanded(), InputCoding(domain), seen, LADDER[-1])
+    expanded, coding = network.expanded(), InputCoding(domain)
+    noise = coding.decode(np.random.default_rng(0).integers(coding.levels, size=(8, *shape)))
+    program = lower(expanded, coding, extremes(expanded, noise), LADDER[-1])
     options = Options.checked(target or (None if device else "cortex-m4"), device, **trades)
     return require_fit(program, options)
 

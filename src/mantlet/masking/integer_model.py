@@ -95,7 +95,7 @@ def quantise(
     affordable = int(_CHECK_MULTIPLICATIONS / max(expanded.multiplications, 1))
     count = min(max(affordable, _CALIBRATION_SAMPLES), _CHECK_SAMPLES)
     samples = dataset.train[np.random.default_rng(0).permutation(len(dataset.train))[:count]]
-    seen = _extremes(expanded, samples.x[:_CALIBRATION_SAMPLES])
+    seen = extremes(expanded, samples.x[:_CALIBRATION_SAMPLES])
     check = _Check(Runner(network), coding, samples, limit / 2)
     for candidate in ladder if has_curves(expanded) else ladder[-1:]:
         program = lower(expanded, coding, seen, candidate)
@@ -134,7 +134,8 @@ def _scores(program: Program, coding: InputCoding, x: NDArray) -> NDArray[np.int
     return np.concatenate(list(parts))
 
 
-def _extremes(network: Network, x: NDArray) -> dict[str, Span]:
+def extremes(network: Network, x: NDArray) -> dict[str, Span]:
+    """The least and the greatest of each of the network's values on these samples."""
     runner = Runner(network, [node.name for node in network.nodes])
     batch = max(1, (1 << 22) // sum(map(math.prod, network.shapes.values())))
     seen = {INPUT: (float(x.min()), float(x.max()))}
