@@ -1,7 +1,6 @@
 """Short versions of the recorded runs, on what the compiler really emits."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -72,9 +71,8 @@ def test_a_convolutional_network_is_clean(firmware, core, capsys, tmp_path):
     assert f"{result['instructions']:,} {core} instructions" in text
 
 
-@pytest.mark.skipif(not shutil.which("arm-none-eabi-gcc"), reason="GCC for Arm is not installed")
-def test_a_build_by_gcc_is_clean(firmware):
-    assert mantlet.leakage(firmware(compiler="arm-none-eabi-gcc"), 4_000).leaks is False
+def test_a_build_by_gcc_is_clean(firmware, tool):
+    assert mantlet.leakage(firmware(compiler=tool("arm-none-eabi-gcc")), 4_000).leaks is False
 
 
 def test_an_unmasked_build_leaks_and_is_placed(firmware, capsys, tmp_path):

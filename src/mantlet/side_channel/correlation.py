@@ -92,7 +92,7 @@ def guess_weights(inputs: Words, samples: NDArray) -> tuple[NDArray[np.int32], f
         guesses[len(guesses) // 2 :, 0] |= one
         sums = guesses[:, :1]
         for place in range(1, 1 + count):
-            guesses, scores, sums = map(_twice, (guesses, scores, sums))
+            guesses, scores, sums = _twice(guesses), _twice(scores), _twice(sums)
             guesses[len(guesses) // 2 :, place] |= one
             sums = sums + guesses[:, place, None] * inputs[place - 1]
             scores[:, place - 1] = _unit(np.bitwise_count(sums & low_bits)) @ observed[place - 1]
