@@ -59,6 +59,7 @@ CASES = [
         ]
     ],
     (ops.MatMul(), (2, 5, 5)),
+    *[(ops.Largest(count), (size,)) for count, size in [(1, 3), (2, 2), (2, 10), (3, 7)]],
 ]
 each_case = pytest.mark.parametrize(("op", "shape"), CASES, ids=[c[0].describe() for c in CASES])
 

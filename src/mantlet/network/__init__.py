@@ -12,6 +12,7 @@ from mantlet.network.api import (
 )
 from mantlet.network.fit import check_preprocessing, match_classes
 from mantlet.network.graph import INPUT, LOGITS, Builder, Network, Node
+from mantlet.network.guarded import Guarded, read_guarded
 from mantlet.network.onnx_writer import save, to_onnx
 from mantlet.network.runner import Runner
 
@@ -19,6 +20,7 @@ __all__ = [
     "INPUT",
     "LOGITS",
     "Builder",
+    "Guarded",
     "Network",
     "Node",
     "Runner",
@@ -29,6 +31,7 @@ __all__ = [
     "load",
     "match_classes",
     "ops",
+    "read_guarded",
     "read_network",
     "read_with_data",
     "save",

@@ -80,12 +80,12 @@ def _domain(dataset: Dataset | None) -> Domain | None:
 
 
 def _import(path: Path, domain: Domain | None, preprocessing: Preprocessing) -> Imported:
-    with _naming(path):
+    with naming(path):
         return import_source(_open(path), domain, preprocessing)
 
 
 @contextmanager
-def _naming(model: object) -> Iterator[None]:
+def naming(model: object) -> Iterator[None]:
     try:
         yield
     except (InputError, CheckError) as error:
@@ -125,7 +125,7 @@ def read_network(
     if isinstance(model, str | os.PathLike):
         return import_file(Path(model), dataset, scale=scale, mean=mean, std=std).network
     preprocessing, domain = Preprocessing.of(scale, mean, std), _domain(dataset)
-    if _is_proto(model):
+    if is_proto(model):
         from mantlet.network.readers.onnx_source import OnnxSource
 
         with blaming("the model is damaged"):
@@ -182,12 +182,12 @@ def interval_bounds(
     return module.bounds(low, high)
 
 
-def _is_proto(model: Any) -> bool:
+def is_proto(model: Any) -> bool:
     return type(model).__name__ == "ModelProto"  # by name, to spare the import of onnx
 
 
 def _is_users_own(model: Any) -> bool:
-    if isinstance(model, str | os.PathLike | Network) or _is_proto(model):
+    if isinstance(model, str | os.PathLike | Network) or is_proto(model):
         return False
     from torch import nn
 
@@ -218,7 +218,7 @@ def _exported(wrapped: UserModule, domain: Domain | None, preprocessing: Preproc
     from mantlet.network.readers.torch_export import export
     from mantlet.network.readers.user_module import Scores
 
-    with _naming(type(wrapped.scores.module).__name__):
+    with naming(type(wrapped.scores.module).__name__):
         source = export(Scores(wrapped.scores.module), wrapped.fed(wrapped.probes))
         source.channels_last = wrapped.layout.channels_last
         return import_source(source, domain, preprocessing).network

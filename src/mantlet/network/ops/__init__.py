@@ -23,6 +23,7 @@ from mantlet.network.ops.base import Box, Monotone, Op, Shape, Valley, show_shap
 from mantlet.network.ops.layout import Concat, Pad, Reshape, Slice, Take, Transpose
 from mantlet.network.ops.linear import Affine, Conv, Dense, Linear, RowDense
 from mantlet.network.ops.pooling import AveragePool, MaxPool, Pool
+from mantlet.network.ops.ranking import Largest
 from mantlet.network.ops.rounding import Accumulator, DynamicQuantize, Floor, Quantize, Sign, Step
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Floor",
     "Gelu",
     "HardSwish",
+    "Largest",
     "LayerNorm",
     "LeakyRelu",
     "Linear",

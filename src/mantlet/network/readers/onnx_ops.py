@@ -222,6 +222,15 @@ def _space_to_depth(n: Call, x: Value) -> Value:
     return x.transpose((2, 4, 0, 1, 3)).reshape((1, -1, height // block, width // block))
 
 
+@converts("TopK")
+def _top(n: Call, x: Value, count: Any = None) -> Value:
+    """The values only. Whatever reads their places finds nothing that computes them."""
+    along_a_row = x.shape[n.get("axis", -1)] == x.shape[-1] == x.size
+    require(along_a_row and n.get("largest", 1), "it is supported only for the largest of one row")
+    largest = ops.Largest(int(scalar(n.given("k", count))))
+    return x.through(largest, (x.size,)).with_rank(x.ndim)
+
+
 @converts("ArgMax")
 def _argmax(n: Call, x: Value) -> Label:
     require(x.shape[n.get("axis", 0)] == x.size, "it is supported only for choosing the class")
