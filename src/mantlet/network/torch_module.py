@@ -23,7 +23,7 @@ class Layer(nn.Module):
         self.op = op
         for name, array in op.arrays().items():
             tensor = torch.from_numpy(np.array(array, np.float32, order="C"))
-            if op.learned:
+            if op.learned and name not in op.statistics:
                 self.register_parameter(name, nn.Parameter(tensor, requires_grad=trainable))
             else:
                 self.register_buffer(name, tensor)
@@ -69,6 +69,14 @@ class NetworkModule(nn.Module):
     def activations(self, x: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """The named values (by default, all). Runs no further than it must."""
         return self._walk(Layer.forward, self._batch(x), self._names(names))
+
+    def after(self, name: str, x: Tensor) -> Tensor:
+        """The scores, if the named value were `x`. Every path must pass that value."""
+        values = {name: x}
+        for node, layer, _ in self._every_node:
+            if all(source in values for source in node.inputs):
+                values[node.name] = x = layer(*[values[source] for source in node.inputs])
+        return x
 
     def bounds(
         self, low: Tensor, high: Tensor, names: Iterable[str] | None = None

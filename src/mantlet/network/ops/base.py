@@ -47,6 +47,8 @@ class Op:
 
     learned: ClassVar[bool] = False
     """Whether training may change the arrays."""
+    statistics: ClassVar[tuple[str, ...]] = ()
+    """Arrays that a learned operator keeps up to date itself, with no gradient."""
 
     def output_shape(self, *shapes: Shape) -> Shape:
         """Raises ValueError for inputs that do not fit."""
