@@ -20,7 +20,7 @@ from mantlet.side_channel.subject import Device, Secrets, subject_of
 from mantlet.side_channel.survey import survey
 from mantlet.side_channel.windows import COHORTS, FIXED_VALUES, Window
 
-RUNS = {256: 300, 2_000: 100, 10_000: 20}
+RUNS = {256: 100, 2_000: 50, 10_000: 20}
 LOWER_LIMITS = np.array([3.0, 3.5, 4.0])
 
 
