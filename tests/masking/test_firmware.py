@@ -42,13 +42,14 @@ def test_the_host_equals_the_reference_for_any_masks(tmp_path, name, options):
     assert_equals_reference(model, HostLibrary(tmp_path / "libmodel.so").predict_shared)
 
 
-def test_every_host_variant_gives_the_same_answers(tmp_path):
+def test_every_host_variant_gives_the_same_answers(tmp_path, tool):
     model = with_checksum(integer_model("convolutions"))
     build(model, tmp_path / "out")
     for level in range(4):
         library = tmp_path / f"{level}.so"
         flags = ["-std=c99", "-O1", "-shared", "-fPIC", f"-DMODEL_WIDEST={level}"]
-        subprocess.run(["cc", *flags, *(tmp_path / "out").glob("*.c"), "-o", library], check=True)
+        sources = (tmp_path / "out").glob("*.c")
+        subprocess.run([tool("gcc"), *flags, *sources, "-o", library], check=True)
         assert_equals_reference(model, HostLibrary(library).predict_shared)
     assert_equals_reference(model, HostLibrary(tmp_path / "out/libmodel.so").predict_shared)
 

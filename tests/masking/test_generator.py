@@ -74,7 +74,7 @@ int main(void) {
 
 
 @pytest.fixture(scope="module")
-def host_words(tmp_path_factory):
+def host_words(tmp_path_factory, tool):
     """The first 1,024 random words of a variant, and its key afterwards."""
     folder = tmp_path_factory.mktemp("host")
     build(integer_model("tiny"), folder)
@@ -83,7 +83,7 @@ def host_words(tmp_path_factory):
     def run(suffix, level, features):
         macros = [f"-DNAMED(n)=n##_{suffix}", f"-DLEVEL={level}", f'-DFEATURES="{features}"']
         macros.append(f"-DMODEL_WIDEST={max(level, 2)}")
-        command = ["cc", *macros, "draws.c", "model_weights.c", "-o", suffix]
+        command = [tool("gcc"), *macros, "draws.c", "model_weights.c", "-o", suffix]
         subprocess.run(command, cwd=folder, check=True)
         done = subprocess.run([folder / suffix], capture_output=True)
         if done.returncode == 77:

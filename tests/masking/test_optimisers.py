@@ -20,7 +20,7 @@ BUILDS += [("-O3", 1), ("-O3", 2), ("-O3", 3)]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, tool):
     folder = tmp_path_factory.mktemp("host")
     build(integer_model("tiny"), folder)
     kernels = folder / "model_kernels.h"
@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
     sources = [Path(__file__).with_name("step_probe.c"), "model_weights.c"]
     tiles = WeightLayout(integer_model("tiny").program, HOST_TILE).tiles
     flags = ["-O2", "-mno-red-zone", "-I.", f"-DTILES={tiles}"]
-    subprocess.run(["gcc", *flags, "-c", *sources], cwd=folder, check=True)
+    subprocess.run([tool("gcc"), *flags, "-c", *sources], cwd=folder, check=True)
     return folder
 
 

@@ -56,7 +56,7 @@ def test_two_models_in_one_cpp_program(tmp_path, tool):
         build(model, tmp_path / name, name=name, unmasked=name == "second")
         sources = [tmp_path / name / file for file in ("model.c", "model_weights.c")]
         flags = ["-std=c99", f"-D{name.upper()}_WIDEST=1", "-r", "-nostdlib"]
-        run("cc", *flags, *sources, "-o", tmp_path / f"{name}.o")
+        run(tool("gcc"), *flags, *sources, "-o", tmp_path / f"{name}.o")
     (tmp_path / "main.cpp").write_text("""
         #include <cstdio>
         #include "first/test_vectors.h"
@@ -83,7 +83,7 @@ def test_the_host_example_builds_with_cmake(host, tool, tmp_path):
 
 @on_x86_linux
 def test_the_host_example_runs_on_cpus_without_the_newer_instructions(host, tool):
-    run("make", "CFLAGS=-O1", cwd=host / "example")
+    run("make", f"CC={tool('gcc')}", "CFLAGS=-O1", cwd=host / "example")
     for cpu in ("qemu64", "Nehalem", "SandyBridge", "Haswell", "Haswell,-xsave"):
         run(tool("qemu-x86_64"), "-cpu", cpu, host / "example/example")
 

@@ -32,7 +32,7 @@ def compile(
     """Compile a model to masked C, and build it.
 
     Args:
-        model: The model file.
+        model: The model file. A guarded model's detector is compiled with it.
         out: The folder to write.
         target: The core to build for. By default the device's, or else the host.
         device: Refuse a model that does not fit this part, such as stm32f407, nrf52840 or rp2040,
@@ -90,5 +90,9 @@ def show(firmware: "Firmware") -> None:
             f"on {fidelity.samples:,} training samples",
         ),
     ]
+    if fidelity.flag_disagreement is not None:
+        rows.append(
+            ("Guard", f"the same flag as in float on {1 - fidelity.flag_disagreement:.2%} of them")
+        )
     table(rows + [("Activations", firmware.approximation)] * bool(firmware.approximation))
     say(*(f"Caution: {caution}" for caution in firmware.cautions))

@@ -10,14 +10,13 @@ from mantlet.masking import toolchain
 from mantlet.masking.fitting import require_fit
 from mantlet.masking.folder import RECORD, REFERENCE, Firmware, Symbols, write_records
 from mantlet.masking.host_library import HostLibrary
-from mantlet.masking.integer_model import IntegerModel, quantise
+from mantlet.masking.integer_model import IntegerModel, classifier_of, quantise
 from mantlet.masking.plan import Options, Plan
 from mantlet.masking.sources import HOST_SOURCES, THUMB_SOURCES, Sources
 from mantlet.masking.thumb.library import Library, Meter
-from mantlet.network import check_preprocessing, read_with_data
+from mantlet.network import check_preprocessing, match_classes, read_guarded, read_network
 from mantlet.network.inputs import Numbers
 from mantlet.output import check_folder, new_folder
-from mantlet.progress import log
 
 
 def compile(
@@ -42,15 +41,18 @@ def compile(
     """Calibrate on the training data, and write masked firmware to the folder `out`.
 
     `target` is "host", "cortex-m4" or "cortex-m0": by default the device's, or else the host.
+    A guarded model's detector is compiled with it.
     """
     options = Options.checked(target, device, unmasked, public_input, weights, name)
     command = toolchain.find_compiler(compiler)
     check_folder(out)
     preprocessing = {"scale": scale, "mean": mean, "std": std}
-    network, dataset = read_with_data(model, load_data(data, bounds=bounds), **preprocessing)
-    if "guard" in network.provenance:
-        log.warning("The firmware gives this model's label only: its detector is not compiled.")
-    integer_model = quantise(network, dataset, approximation=approximation, max_loss=max_loss)
+    dataset = load_data(data, bounds=bounds)
+    guarded = read_guarded(model, dataset, **preprocessing)
+    source = guarded or read_network(model, dataset, **preprocessing)
+    network = classifier_of(source)
+    dataset = match_classes(network, dataset)
+    integer_model = quantise(source, dataset, approximation=approximation, max_loss=max_loss)
     accuracy = integer_model.fidelity.float_accuracy
     check_preprocessing(network, dataset, accuracy, split=dataset.train, **preprocessing)
     return _build(integer_model, out, options, command)
@@ -88,7 +90,11 @@ def _build(
 
 def _check_test_vectors(folder: Path, model: IntegerModel, name: str) -> None:
     library = HostLibrary(folder / toolchain.binary_name("host"), name, model.coding.levels)
-    if library.predict(model.examples) != model.program.run(model.examples)[:, 0].tolist():
+    program, codes = model.program, model.examples
+    answers = [(library.predict(codes), program.run(codes))]
+    if program.flag:
+        answers.append((library.flags(codes), program.run(codes, program.flag)))
+    if any(found != expected[:, 0].tolist() for found, expected in answers):
         raise CheckError("the compiled library disagrees with the integer reference")
 
 
@@ -121,6 +127,7 @@ def _describe(
         cycles=round(total.cycles),
         random_words=meter.random_words,
         symbols=_symbols(plan, library),
+        guarded=bool(program.flag),
     )
 
 

@@ -1,7 +1,7 @@
 """Whether a program fits a device, and what would."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,10 @@ from mantlet.masking.approximations import LADDER
 from mantlet.masking.coding import InputCoding
 from mantlet.masking.devices import DEVICES, K
 from mantlet.masking.integer_model import extremes
-from mantlet.masking.lowering import lower, require_supported
+from mantlet.masking.lowering import Model, expanded, lower, require_supported, whole
 from mantlet.masking.plan import Options, Plan
 from mantlet.masking.program import Program
-from mantlet.masking.thumb.library import Library
-from mantlet.network.graph import Network
+from mantlet.masking.thumb.library import Library, Meter
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,12 @@ class Footprint:
     ram_bytes: int
     """With the stack."""
     flash_bytes: int
+    instructions: int
+    """Of one inference, estimated."""
 
 
 def footprint(
-    network: Network,
+    model: Model,
     target: str | None,
     device: str | None,
     domain: Domain | None = None,
@@ -39,17 +40,23 @@ def footprint(
     It assumes the costliest approximation, so the network still fits after training.
     `trades` are `public_input` and `weights`, as for `compile`.
     """
-    require_supported(network)
-    shape = network.input_shape
+    require_supported(whole(model))
+    shape = whole(model).input_shape
     domain = domain or replace(Domain.pixels(shape), is_image=len(shape) == 3)
-    expanded, coding = network.expanded(), InputCoding(domain)
+    model, coding = expanded(model), InputCoding(domain)
     noise = coding.decode(np.random.default_rng(0).integers(coding.levels, size=(8, *shape)))
-    program = lower(expanded, coding, extremes(expanded, noise), LADDER[-1])
+    program = lower(model, coding, extremes(whole(model), noise), LADDER[-1])
     options = Options.checked(target or (None if device else "cortex-m4"), device, **trades)
-    return require_fit(program, options)
+    needs, meter = require_fit(program, options), Meter(Library(Plan(program, options)))
+    return Footprint(*needs, round((meter.work + meter.generator).instructions))
 
 
-def require_fit(program: Program, options: Options) -> Footprint:
+class _Bytes(NamedTuple):
+    ram_bytes: int
+    flash_bytes: int
+
+
+def require_fit(program: Program, options: Options) -> _Bytes:
     needs, fits = _measure(program, options)
     if fits:
         return needs
@@ -63,14 +70,14 @@ def require_fit(program: Program, options: Options) -> Footprint:
     raise InputError(" ".join([message, *_remedies(program, options, needs)]))
 
 
-def _measure(program: Program, options: Options) -> tuple[Footprint, bool]:
+def _measure(program: Program, options: Options) -> tuple[_Bytes, bool]:
     plan = Plan(program, options)
-    needs = Footprint(sum(plan.ram_by_bank), plan.weight_bytes + Library(plan).code_bytes)
+    needs = _Bytes(sum(plan.ram_by_bank), plan.weight_bytes + Library(plan).code_bytes)
     banks = zip(plan.ram_by_bank, plan.device.banks, strict=True)
     return needs, needs.flash_bytes <= plan.device.flash and all(a <= b for a, b in banks)
 
 
-def _remedies(program: Program, options: Options, needs: Footprint) -> list[str]:
+def _remedies(program: Program, options: Options, needs: _Bytes) -> list[str]:
     plan, remedies = Plan(program, options), []
     parts = [
         name

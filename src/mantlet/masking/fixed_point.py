@@ -161,11 +161,16 @@ class FixedPoint:
         low, high = self.program.bounds[tensor]
         return Maximum(max(2, signed_width((low - high, high - low))))
 
+    def reachable(self, value: Pending) -> Span:
+        """The extremes of the sum over all inputs, before its clip."""
+        lows, highs = zip(*map(self._term_span, value.terms), strict=True)
+        return sum(lows), sum(highs)
+
     def span(self, value: Pending) -> Span:
         """What the integers must cover: zero and what was seen, with headroom, where reachable."""
-        lows, highs = zip(*map(self._term_span, value.terms), strict=True)
-        low = min(0, max(HEADROOM * value.seen[0], sum(lows)))
-        high = max(0, min(HEADROOM * value.seen[1], sum(highs)))
+        lowest, highest = self.reachable(value)
+        low = min(0, max(HEADROOM * value.seen[0], lowest))
+        high = max(0, min(HEADROOM * value.seen[1], highest))
         low, high = (min(max(end, value.clip[0]), value.clip[1]) for end in (low, high))
         if high > low:
             return low, high

@@ -18,10 +18,10 @@ from mantlet.errors import InputError
 from mantlet.masking import gadgets
 from mantlet.masking.coding import InputCoding
 from mantlet.masking.integer_model import Fidelity, IntegerModel
+from mantlet.masking.lowering import Model
 from mantlet.masking.plan import Options, Plan
 from mantlet.masking.program import STEP_KINDS, Axis, Grid, Program
-from mantlet.network import read_network, to_onnx
-from mantlet.network.graph import Network
+from mantlet.network import read_guarded, read_network, to_onnx
 from mantlet.results import JSON_FORMAT, check_format, to_json
 
 RECORD, REFERENCE = "firmware.json", "reference.npz"
@@ -66,6 +66,8 @@ class Firmware:
     cycles: int
     random_words: int
     symbols: Symbols
+    guarded: bool = False
+    """Whether it holds a detector."""
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,12 @@ class Compiled:
 def write_records(folder: Path, firmware: Firmware, model: IntegerModel) -> None:
     """The reference holds the integer and float models, as two XOR shares of one archive."""
     (folder / RECORD).write_text(to_json(firmware))
-    arrays = {"onnx": np.frombuffer(to_onnx(model.network).SerializeToString(), np.uint8)}
-    program = model.program
+    onnx = model.guarded.to_onnx() if model.guarded else to_onnx(model.network)
+    arrays = {"onnx": np.frombuffer(onnx.SerializeToString(), np.uint8)}
+    program, outputs = model.program, (model.program.scores, model.program.flag)
     contents = {
         "domain": model.domain,
-        "program": (program.sizes[0], program.levels, tuple(program.steps), program.scores),
+        "program": (program.sizes[0], program.levels, tuple(program.steps), *outputs),
         "class_names": model.class_names,
         "examples": model.examples,
     }
@@ -135,10 +138,11 @@ def _read_model(path: Path, firmware: Firmware) -> IntegerModel:
         key: _unpacked(value, arrays) for key, value in json.loads(str(arrays["index"])).items()
     }
 
-    def read_float_model() -> Network:
+    def read_float_model() -> Model:
         import onnx
 
-        return read_network(onnx.load_from_string(arrays["onnx"].tobytes()))
+        proto = onnx.load_from_string(arrays["onnx"].tobytes())
+        return read_guarded(proto) or read_network(proto)
 
     return IntegerModel(
         read_float_model,

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,21 +13,25 @@ from mantlet.masking import approximations
 from mantlet.masking.approximations import Approximation, Curve
 from mantlet.masking.coding import InputCoding
 from mantlet.masking.curves import approximate
+from mantlet.masking.decisions import Margin, Ranking, any_of, is_positive, with_margins
 from mantlet.masking.fixed_point import TERM_BITS, FixedPoint, bits_for_fan_in
-from mantlet.masking.gadgets import Rescale, Sum
-from mantlet.masking.program import Axis, Convolution, Elementwise, Grid, Pool, Program
+from mantlet.masking.gadgets import Sum
+from mantlet.masking.program import Axis, Grid, Pool, Program
 from mantlet.masking.values import (
     EVERYTHING,
     Filter,
     Pending,
+    Scaled,
     Shape,
     Span,
     Stored,
     Value,
     is_uniform,
 )
-from mantlet.network import ops
+from mantlet.network import Guarded, ops
 from mantlet.network.graph import INPUT, Network, Node
+
+Model = Network | Guarded
 
 CURVES: dict[type[ops.Op], Callable[[Any], Curve]] = {
     ops.Sigmoid: lambda _: approximations.SIGMOID,
@@ -56,25 +60,58 @@ def has_curves(network: Network) -> bool:
     return any(type(node.op) in CURVES for node in network.nodes)
 
 
+def whole(model: Model) -> Network:
+    """With its detector, if it has one."""
+    return model.joint if isinstance(model, Guarded) else model
+
+
+def expanded(model: Model) -> Model:
+    network = with_margins(whole(model)).expanded()
+    return Guarded(network) if isinstance(model, Guarded) else network
+
+
 def lower(
-    network: Network, coding: InputCoding, seen: Mapping[str, Span], approximation: Approximation
+    model: Model, coding: InputCoding, seen: Mapping[str, Span], approximation: Approximation
 ) -> Program:
-    """`network` is expanded, and `seen` holds each of its values' extremes in calibration."""
-    lowering = _Lowering(Program(math.prod(network.input_shape), coding.levels), approximation)
+    """`model` is expanded, and `seen` holds each of its values' extremes in calibration."""
+    program = Program(math.prod(whole(model).input_shape), coding.levels)
+    lowering = _Lowering(program, approximation)
     lowering.seen.update(seen)
     values: dict[str, Value] = {INPUT: Stored(0, coding.order, coding.step, coding.offset)}
-    uses = network.uses
+    uses, (nodes, logits, alarms), bits = whole(model).uses, _schedule(model), []
     try:
-        for node in network.nodes:
+        for node in nodes:
             value = _RULES[type(node.op)](lowering, node, *(values[name] for name in node.inputs))
+            if node.name == logits:
+                ranking = lowering.rankings[logits] = Ranking(lowering, value)
+                scores = Scaled(ranking.scores.tensor, ranking.scores.scale.flat[0], 0)
+                value = Pending(node.shape, (scores,))
             if isinstance(value, Pending):
                 value = replace(value, seen=lowering.seen[node.name])
             # Computed now, or each reader would get its own copy of the weights.
-            values[node.name] = lowering.stored(value) if uses[node.name] > 1 else value
-        lowering.argmax(values[network.nodes[-1].name])
+            is_shared = uses[node.name] > 1 and node.name != logits
+            values[node.name] = lowering.stored(value) if is_shared else value
+            if node.name in alarms:
+                bits.append(is_positive(lowering, values[node.name]))
+        program.scores, program.flag = ranking.scores.tensor, any_of(lowering, bits) if bits else 0
+        ranking.label()
     except OverflowError as error:
         raise InputError(f"the model does not fit 32-bit fixed point: {error}") from error
-    return lowering.program
+    return program
+
+
+def _schedule(model: Model) -> tuple[Sequence[Node], str, Sequence[str]]:
+    """The nodes in running order, the name of the logits, and the names of the alarms.
+
+    A detector runs as soon as it can, so that it keeps no layer in RAM for longer.
+    """
+    if not isinstance(model, Guarded):
+        return model.nodes, model.nodes[-1].name, ()
+    after = {INPUT: -1} | {node.name: n for n, node in enumerate(model.classifier.nodes)}
+    for node in model.detector:
+        after[node.name] = max(after[name] for name in node.inputs)
+    nodes = sorted(model.joint.nodes[:-1], key=lambda node: after[node.name])
+    return nodes, model.logits, model.alarms
 
 
 def _rule(*kinds: type[ops.Op]) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
@@ -101,6 +138,7 @@ class _Lowering(FixedPoint):
         super().__init__(program)
         self.approximation = approximation
         self.seen: dict[str, Span] = defaultdict(lambda: EVERYTHING)
+        self.rankings: dict[str, Ranking] = {}
 
     @_rule(ops.Dense)
     def dense(self, node: Any, x: Value) -> Value:
@@ -251,20 +289,8 @@ class _Lowering(FixedPoint):
         index = np.pad(x.index, sides, "wrap")
         return Stored(x.tensor, index, np.pad(x.scale, sides), np.pad(x.offset, sides))
 
-    def argmax(self, logits: Value) -> None:
-        """Packs minus its label under each score, so that the first of equal scores wins."""
-        count = logits.shape[0]
-        label_bits = max(count - 1, 1).bit_length()
-        # The whole reachable range: saturated scores would tie.
-        logits = replace(self.pending(logits), seen=EVERYTHING)
-        self.program.scores = self.stored(logits, min(22, 29 - label_bits)).tensor
-        self.layer = "argmax"
-        weights, grid = np.full((count, 1, 1), 1 << label_bits), Grid(Axis(), Axis(), count)
-        packing = Convolution(self.layer, (self.program.scores,), grid, weights, -np.arange(count))
-        best = self.program.append(packing)
-        gadget = self.maximum_of(best)
-        while count > 1:
-            half = (count + 1) // 2
-            step = Elementwise(self.layer, (best, best), gadget, half, (0, count - half))
-            best, count = self.program.append(step), half
-        self.apply(Rescale(shift=0, bits=label_bits, width=32, factor=-1), best)
+    @_rule(Margin)
+    def margin(self, node: Node, x: Value) -> Value:
+        ranking = self.rankings.get(node.inputs[0]) or Ranking(self, x)
+        self.layer = node.name
+        return self.pending(ranking.margin(self.seen[node.name][1]))

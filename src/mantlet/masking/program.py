@@ -229,7 +229,7 @@ class Program:
     """Steps can only be appended, and each is proven free of overflow as it is."""
 
     def __init__(
-        self, inputs: int, levels: int, steps: Sequence[Step] = (), scores: int = 0
+        self, inputs: int, levels: int, steps: Sequence[Step] = (), scores: int = 0, flag: int = 0
     ) -> None:
         self.levels = levels
         self.steps: list[Step] = []
@@ -237,6 +237,8 @@ class Program:
         self.bounds: list[Bounds] = [(0, levels - 1)]
         self.scores = scores
         """The tensor that the label is the argmax of."""
+        self.flag = flag
+        """The tensor that holds a guard's one bit, and that no step reads; 0 without a guard."""
         for step in steps:
             self.append(step)
 
@@ -259,9 +261,19 @@ class Program:
 
     def run(self, codes: NDArray, tensor: int | None = None) -> Integers:
         """A tensor's values, by default the label's, for input codes of shape (samples, inputs)."""
-        tensor = len(self.steps) if tensor is None else tensor
-        parts = [self._run_batch(batch, tensor) for batch in self._batches(codes)]
-        return np.concatenate(parts) if parts else np.empty((0, self.sizes[tensor]), np.int32)
+        return self.run_all(codes, [len(self.steps) if tensor is None else tensor])[0]
+
+    def run_all(self, codes: NDArray, tensors: Sequence[int]) -> list[Integers]:
+        """Several tensors in one pass, which skips the steps that they do not need."""
+        last_readers = dict.fromkeys(tensors, len(self.sizes))
+        for n, step in reversed(list(enumerate(self.steps, 1))):
+            for source in step.sources if n in last_readers else ():
+                last_readers.setdefault(source, n)
+        parts = [self._run_batch(batch, last_readers) for batch in self._batches(codes)]
+        return [
+            np.concatenate([np.empty((0, self.sizes[n]), np.int32), *(part[n] for part in parts)])
+            for n in tensors
+        ]
 
     def _batches(self, codes: NDArray) -> Iterator[Integers]:
         patches = [step.grid.taps.size * step.grid.channels for step in self.convolutions]
@@ -269,10 +281,11 @@ class Program:
         for start in range(0, len(codes), count):
             yield codes[start : start + count].astype(np.int32)
 
-    def _run_batch(self, codes: Integers, tensor: int) -> Integers:
-        values, last_readers = {0: codes}, self.last_readers()
-        for n, step in enumerate(self.steps[:tensor], 1):
+    def _run_batch(self, codes: Integers, last_readers: dict[int, int]) -> dict[int, Integers]:
+        values = {0: codes}
+        for n in sorted(last_readers.keys() - {0}):
+            step = self.steps[n - 1]
             values[n] = step.run(*(values[source] for source in step.sources))
             for source in {source for source in step.sources if last_readers[source] == n}:
                 del values[source]
-        return values[tensor]
+        return values

@@ -63,6 +63,7 @@ class Sources:
             cautions=plan.options.cautions,
             examples=model.examples.tolist(),
             labels=program.run(model.examples)[:, 0].tolist(),
+            flags=program.flag and program.run(model.examples, program.flag)[:, 0].tolist(),
             stored_banks=self._stored_banks(),
             steps=[self._step(tensor) for tensor in range(1, len(program.sizes))],
             kernels=self._kernels(),
@@ -121,6 +122,8 @@ class Sources:
             return "label"
         if tensor == 0:
             return f"after(input, {start})" if start else "input"
+        if tensor == self._plan.program.flag and not self._plan.on_host:
+            return "make_tensor({0}, {0} + 1)".format(f"{self._plan.options.name}_flag_shares")
         return f"AT({self._plan.offsets[tensor] + start})"
 
     def _step(self, tensor: int) -> dict[str, Any]:

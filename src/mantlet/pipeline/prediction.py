@@ -94,7 +94,8 @@ def _open(model: Any, dataset: Dataset, given: dict[str, Any]) -> tuple[Any, Run
         if not is_untouched:
             raise InputError("a compiled model holds its own scale, mean and std: leave them out")
         integer = open_compiled(Path(model)).model
-        return read_network(integer.network, dataset), integer.scores, None
+        flags = integer.flags if integer.program.flag else None
+        return read_network(integer.network, dataset), integer.scores, flags
     imported = import_file(Path(model), dataset, **given)
     is_guarded = is_untouched and "guard" in imported.network.provenance
     return imported.network, imported.original, _flags(model) if is_guarded else None

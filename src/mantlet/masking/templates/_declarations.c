@@ -38,6 +38,9 @@ static ALIGNED uint32_t arena{{ share }}[{{ plan.arena_words }}];
 #define AT(offset) make_tensor(arena0 + (offset), arena{{ plan.planes - 1 }} + (offset))
 
 static int seeded;
+{% if program.flag %}
+uint32_t {{ name }}_flag_shares[2];
+{% endif %}
 
 {% for bank in plan.banks if bank.count %}
 {% set n = plan.banks.index(bank) %}

@@ -1,6 +1,23 @@
 {% set input = "AT(%d)" % plan.offsets[0] %}
+{% if program.flag %}
+/* Where there is no answer, nothing passes as clean. */
+static void raise_flag(void)
+{
+    {{ name }}_flag_shares[0] = 1;
+    {{ name }}_flag_shares[1] = 0;
+}
+
+int32_t {{ name }}_flagged(void)
+{
+    return !seeded || {{ name }}_flag_shares[0] + {{ name }}_flag_shares[1] != 0;
+}
+
+{% endif %}
 void {{ name }}_init(const uint8_t seed[32])
 {
+{% if program.flag %}
+    raise_flag();
+{% endif %}
 {% if options.masked %}
     for (int n = 0; n < 8; n++, seed += 4)
         {{ name }}_key[n] = seed[0] | seed[1] << 8 | (uint32_t)seed[2] << 16 | (uint32_t)seed[3] << 24;
@@ -16,6 +33,9 @@ void {{ name }}_predict_shared(const uint32_t *share0, const uint32_t *share1, u
     if (!seeded) {
         label[0] = UINT32_MAX;
         label[1] = 0;
+{% if program.flag %}
+        raise_flag();
+{% endif %}
         return;
     }
 {% if not plan.secret[0] %}

@@ -120,6 +120,11 @@ static TARGET void V(run)(tensor input, uint32_t label[2])
 {% endif %}
 {% for step in steps %}
     V({{ name }}_step_{{ step.number }})(input, result);
+{% if plan.on_host and step.number == program.flag %}
+{% for share in range(1 + plan.secret[program.flag]) %}
+    {{ name }}_flag_shares[{{ share }}] = arena{{ share }}[{{ plan.offsets[program.flag] }}];
+{% endfor %}
+{% endif %}
 {% endfor %}
 {% if plan.on_host %}
 {% for share in range(plan.planes) %}

@@ -17,6 +17,7 @@ extern "C" {
 
 #define {{ NAME }}_INPUTS {{ program.sizes[0] }}
 #define {{ NAME }}_CLASSES {{ classes }}
+#define {{ NAME }}_GUARDED {{ 1 if program.flag else 0 }}
 {% if class_names %}
 #define {{ NAME }}_CLASS_NAMES { {{ class_names | map("string_literal") | join(", ") }} }
 {% endif %}
@@ -52,6 +53,14 @@ int32_t {{ name }}_predict(const {{ name }}_input_t *input);
  * label[0] + label[1] is what {{ name }}_predict would give. */
 void {{ name }}_predict_shared(const uint32_t *share0, const uint32_t *share1, uint32_t label[2]);
 
+{% if program.flag %}
+/* The guard's verdict on the last input, as two shares that add up to 1 (suspicious) or 0. */
+extern uint32_t {{ name }}_flag_shares[2];
+
+/* Opens that verdict: the flag is then in the clear. It is 1 until an input has been classified. */
+int32_t {{ name }}_flagged(void);
+
+{% endif %}
 #ifdef __cplusplus
 }
 #endif

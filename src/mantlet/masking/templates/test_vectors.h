@@ -14,3 +14,6 @@ static const {{ name }}_input_t {{ name }}_test_inputs[{{ NAME }}_TEST_COUNT][{{
 };
 
 static const int32_t {{ name }}_test_labels[{{ NAME }}_TEST_COUNT] = { {{ labels | join(", ") }} };
+{% if program.flag %}
+static const int32_t {{ name }}_test_flags[{{ NAME }}_TEST_COUNT] = { {{ flags | join(", ") }} };
+{% endif %}
