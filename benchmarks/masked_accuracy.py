@@ -70,13 +70,14 @@ def measure(path, data, options, folder):
     floats = Runner(model.network)(data.test.x).argmax(1)
     before, after = (100 * np.mean(labels == data.test.y) for labels in (floats, masked))
     return (
-        f"{before:.2f} | {after:.2f} | {before - after:+.2f} | {model.approximation or ''} | "
+        f"{before:.2f} | {after:.2f} | {before - after:+.2f} | "
+        f"{100 * np.mean(floats != masked):.2f} | {model.approximation or ''} | "
         f"{firmware.ram_bytes / 1024:,.0f} | {firmware.instructions / 1e6:,.1f} | {seconds:.0f}"
     )
 
 
 def main():
-    print("| Model | Float | Masked | Loss | Polynomial | RAM, KB | M4 instructions, M | Seconds |")
+    print("| Model | Float | Masked | Loss | Differ | Polynomial | RAM, KB | M4, M | Seconds |")
     for path, data, options in cases():
         if any(part in path.name for part in sys.argv[1:] or [""]):
             with tempfile.TemporaryDirectory() as scratch:

@@ -123,6 +123,8 @@ def test_feature_vectors_keep_their_units(tmp_path):
     labels = library.predict(model.coding.flat(data.train.x))
     assert labels == fitted.predict((data.train.x - mean) / std).tolist()
     assert "typedef uint16_t model_input_t" in (tmp_path / "out/model.h").read_text()
+    with pytest.raises(CheckError, match="give narrower bounds"):
+        quantise(builder.network(), mantlet.load_data((x, y), bounds=(0, 50_000)))
 
 
 @cache

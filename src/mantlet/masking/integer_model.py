@@ -27,6 +27,7 @@ _CHECK_MULTIPLICATIONS = 1e11
 """Large networks are checked on fewer samples, unless those put them past a limit by chance."""
 _ROUND = 2_000
 _EXAMPLES = 4
+_FEW_CODES = 1_000
 _CONFIDENCE = 1.645
 """Standard errors, for 95% on one side."""
 _FLAG_LIMIT = 0.01
@@ -219,7 +220,19 @@ class _Check:
                 raise CheckError(
                     f"the integer model {fault.format(100 * share)} on {fidelity.samples:,} "
                     f"training samples, and the limit is {100 * limit:g}; --max-loss sets another"
+                    + self._coarse_inputs()
                 )
+
+    def _coarse_inputs(self) -> str:
+        """Names wide bounds as the likely cause, where some input spans few of its codes."""
+        spans = np.ptp(self._train.x, axis=0)
+        narrow = np.count_nonzero((spans > 0) & (spans < _FEW_CODES * self._coding.step))
+        if self._coding.domain.is_image or not narrow:
+            return ""
+        return (
+            f". Firmware divides --bounds into {self._coding.levels:,} steps, and {narrow:,} of "
+            f"the inputs span under {_FEW_CODES:,} of them: give narrower bounds, or --bounds data"
+        )
 
     def _figures(self, fidelity: Fidelity) -> list[_Figure]:
         doubt = _CONFIDENCE * fidelity.loss_error
