@@ -50,7 +50,7 @@ def test_each_command_has_help(command, capsys):
 def test_the_stages_chain_on_sensor_windows(folder, capsys):
     assert run([*TRAIN, "--out", "m.onnx"]) == 0
     assert run(["guard", "m.onnx", *DATA, "--eps", "0.1", "--out", "g.onnx"]) == 0
-    assert "who knows the detector is not covered" in capsys.readouterr().out
+    assert "Wrong and unflagged under that attack" in capsys.readouterr().out
     assert run(["inspect", "g.onnx"]) == 0
     assert "Dense 8x48" in capsys.readouterr().out
     assert "torch" not in modules_after("predict", "g.onnx", *DATA, "--json", "p.json")

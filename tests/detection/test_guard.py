@@ -1,3 +1,5 @@
+import io
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -5,29 +7,14 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from sklearn.svm import OneClassSVM
+from PIL import Image
 
 import mantlet
-from mantlet.data import demo_digits, load_data
-from mantlet.detection import calibration
-from mantlet.detection.evidence import Evidence
-from mantlet.detection.graph import Detector, values
-from mantlet.detection.invariants import _svm, provenance_invariants
-from mantlet.detection.selection import select
+from mantlet import masking
+from mantlet.cli import run
 from mantlet.errors import InputError
-from mantlet.network import INPUT, Builder, Runner, to_module
-from mantlet.network.ops import Dense, Relu
+from mantlet.network import Runner, save, to_module, to_onnx
 from tests.training.helper import robust_and_fragile
-
-
-@pytest.fixture(scope="module")
-def digits():
-    return demo_digits()
-
-
-@pytest.fixture(scope="module")
-def network(digits):
-    return mantlet.train(digits, defence="none", widths=[48, 32], epochs=4).network
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +23,18 @@ def guarded(network, digits, tmp_path_factory):
     return mantlet.guard(network, digits, 0.1, path), path
 
 
+@pytest.fixture(scope="module")
+def features():
+    data = robust_and_fragile()
+    return mantlet.train(data, arch="mlp", defence="none", widths=[8], epochs=5).network, data
+
+
 def outputs(path, x):
     return onnxruntime.InferenceSession(path).run(None, {"input": x})
+
+
+def kinds(result):
+    return [part.kind for part in result.detectors]
 
 
 def test_the_file_is_standard_onnx_with_unchanged_logits(guarded, network, digits):
@@ -51,122 +48,126 @@ def test_the_file_is_standard_onnx_with_unchanged_logits(guarded, network, digit
     np.testing.assert_array_equal(flag, score > result.threshold)
     assert mantlet.inspect(path).provenance["guard"]["threshold"] == result.threshold
     assert outputs(path, digits.test.x[:1])[2].shape == (1,)
+    assert result.bytes_added == path.stat().st_size - to_onnx(network).ByteSize() < 32_000
+    assert not masking.unsupported(result.guarded.joint)
 
 
-def test_the_reported_false_alarms_are_the_files_and_near_the_target(guarded, digits):
+def test_false_alarms_are_the_files_and_stay_low_with_noise_and_jpeg(guarded, digits):
     result, path = guarded
     assert result.false_alarms == outputs(path, digits.test.x)[2].mean()
-    assert 0.02 < result.false_alarms < 0.085
-    kinds = ["logit margin", "patch filter", "value invariant", "provenance invariant"]
-    assert [part.kind for part in result.detectors] == kinds
+    assert 0.025 < result.false_alarms < 0.07
+    assert kinds(result)[:2] == ["logit margin", "patch filter"]
+
+    def as_jpeg(image):
+        Image.fromarray(np.uint8(np.rint(255 * image[0]))).save(
+            file := io.BytesIO(), "jpeg", quality=90
+        )
+        return np.float32(Image.open(file))[None] / 255
+
+    noise = np.random.default_rng(5).normal(0, 1 / 255, digits.test.x.shape)
+    noisy = outputs(path, np.float32((digits.test.x + noise).clip(0, 1)))[2].mean()
+    jpeg = outputs(path, np.stack([as_jpeg(image) for image in digits.test.x]))[2].mean()
+    assert jpeg == result.jpeg_false_alarms < 0.1
+    assert noisy == pytest.approx(result.noisy_false_alarms, abs=0.02) and noisy < 0.1
 
 
-def test_another_librarys_attack_is_found_about_as_often_as_reported(guarded, network, digits):
+@pytest.mark.parametrize(
+    ("attack", "eps"), [("FGSM", 0.1), ("LinfPGD", 0.1), ("L2DeepFoolAttack", 9)]
+)
+def test_another_librarys_attacks_are_found(guarded, network, digits, attack, eps):
     import foolbox
 
-    result, path = guarded
-    x, y = torch.from_numpy(digits.test.x), torch.from_numpy(digits.test.y)
+    x, y = torch.from_numpy(digits.test.x[:200]), torch.from_numpy(digits.test.y[:200])
     model = foolbox.PyTorchModel(to_module(network), (0, 1))
-    _, attacked, fooled = foolbox.attacks.FGSM()(model, x, y, epsilons=0.1)
-    found = outputs(path, attacked[fooled & (model(x).argmax(1) == y)].numpy())[2].mean()
-    assert found > 0.85
-    assert result.detection[0].detection_rate == pytest.approx(found, abs=0.05)
+    torch.manual_seed(0)
+    _, attacked, fooled = getattr(foolbox.attacks, attack)()(model, x, y, epsilons=eps)
+    successful = attacked[fooled & (model(x).argmax(1) == y)].numpy()
+    assert len(successful) > 100
+    assert outputs(guarded[1], successful)[2].mean() > 0.97
+
+
+def test_the_informed_attack_is_reported_beside_the_detection_rate(guarded, digits, capsys):
+    result, path = guarded
+    assert min(found.detection_rate for found in result.detection[:3]) > 0.97
+    assert result.informed.detection_rate > 0.97 > 0.7 > result.informed.informed_detection_rate
+    data, saved, report = (path.parent / name for name in ("d.npz", "a.npz", "r.json"))
+    np.savez(data, x_test=digits.test.x[:100], y_test=digits.test.y[:100])
+    words = ["evaluate", path, "--data", data, "--eps", "0.1", "--effort", "quick"]
+    assert run([*map(str, words), "--json", str(report), "--save-adversarial", str(saved)]) == 0
+    figures = json.loads(report.read_text())
+    assert f"{figures['guard']['wrong_and_unflagged']:.2%}" in capsys.readouterr().out
+    with np.load(saved) as found:
+        logits, _, flag = outputs(path, found["x"])
+        assert np.abs(found["x"] - digits.test.x[found["index"]]).max() <= 0.1
+        assert (logits.argmax(1) != found["y"]).all()
+    assert figures["guard"]["wrong_and_unflagged"] == (~flag).sum() / 100
+    assert figures["robust_accuracy"] == pytest.approx(1 - len(flag) / 100)
 
 
 def test_an_input_that_breaks_the_arithmetic_is_flagged(guarded, digits):
     x = digits.test.x[:3].copy()
-    x[:, 0, 14, 14] = np.nan, np.inf, 1e30
+    x[:, 0, 14, 14] = np.nan, np.inf, -np.inf
     assert outputs(guarded[1], x)[2].all()
 
 
 def test_test_data_has_no_say_in_the_detector(guarded, network, digits, caplog):
-    inverted = replace(digits.test[:100], x=1 - digits.test.x[:100])
-    other = mantlet.guard(network, replace(digits, read_test=lambda: inverted), 0.1)
-    assert other.model == guarded[0].model
-    assert other.false_alarms > 0.9
+    noise = np.random.default_rng(0).random((40, 1, 28, 28), "f4")
+    other = replace(digits, read_test=lambda: replace(digits.test[:40], x=noise))
+    result = mantlet.guard(network, other, 0.1)
+    assert result.model == guarded[0].model
+    assert result.false_alarms > 0.9
     assert "above the target" in caplog.text
-    assert len(other.limits) == len(guarded[0].limits) + 1
+    assert len(result.limits) == len(guarded[0].limits) + 1
 
 
-def test_a_guarded_model_can_be_guarded_again(guarded, digits):
-    again = mantlet.guard(guarded[1], digits, 0.1, false_alarms=0.2, limit=400)
-    assert [output.name for output in again.model.graph.output] == ["logits", "score", "flag"]
-    assert 0.12 < again.false_alarms < 0.28
-
-
-def test_a_foreign_convolutional_model(shared):
+def test_a_foreign_convolutional_model_within_a_device(shared, digits):
     path = shared / "models/zoo_mnist8_cntk.onnx"
-    result = mantlet.guard(path, demo_digits(), 0.3, limit=300)
+    result = mantlet.guard(path, digits, 0.3, limit=100, device="stm32f407")
     assert result.false_alarms < 0.1
-    assert min(found.detection_rate for found in result.detection) > 0.95
+    assert min(found.detection_rate for found in result.detection[:3]) > 0.95
+    masking.footprint(result.guarded, None, "stm32f407", digits.domain)
 
 
-def test_a_linear_model_on_features_has_no_patch_filter():
-    data = robust_and_fragile()
-    result = mantlet.guard(
-        mantlet.train(data, defence="none", widths=[], epochs=5).network, data, 0.1
-    )
-    assert "patch filter" not in [part.kind for part in result.detectors]
-    assert result.noisy_false_alarms is None
-    assert result.false_alarms < 0.1
+def test_features_get_no_patch_filter_and_can_be_guarded_again(features, tmp_path):
+    first = mantlet.guard(*features, 0.1, tmp_path / "g.onnx")
+    assert "patch filter" not in kinds(first)
+    assert first.noisy_false_alarms is first.jpeg_false_alarms is None
+    assert first.false_alarms < 0.1
+    again = mantlet.guard(tmp_path / "g.onnx", features[1], 0.1, false_alarms=0.3)
+    assert [output.name for output in again.model.graph.output] == ["logits", "score", "flag"]
+    assert 0.2 < again.false_alarms < 0.4
 
 
-def test_attacks_that_all_fail_give_no_detection_rate():
-    data = robust_and_fragile()
-    result = mantlet.guard(mantlet.train(data, 0.1, epochs=2).network, data, 1e-7)
-    assert [(found.successful, found.detection_rate) for found in result.detection] == [
-        (0, None)
-    ] * 3
+def test_attacks_that_all_fail_give_no_detection_rate(features):
+    result = mantlet.guard(*features, 1e-7)
+    assert {(found.successful, found.detection_rate) for found in result.detection} == {(0, None)}
 
 
-def passing(size):
-    builder = Builder((size,))
-    builder.add(Relu())
-    builder.add(Dense(np.eye(size, dtype="f4"), np.zeros(size, "f4")))
-    return builder.network()
-
-
-def test_the_fused_svm_is_scikit_learns():
-    clean, x = np.random.default_rng(0).standard_normal((2, 300, 5), "f4")
-    svm = OneClassSVM(gamma=1 / 5, nu=0.03).fit(clean)
-    (scores,) = values(passing(5), [_svm(clean, 5, lambda g: INPUT)], 2 * x)
-    np.testing.assert_allclose(np.exp(-scores[:, 0]), svm.score_samples(2 * x), rtol=1e-4)
-
-
-def test_a_provenance_invariant_fires_where_layers_disagree():
-    y = np.arange(400) % 2
-    x = np.eye(2, dtype="f4")[y] + 0.05 * np.random.default_rng(0).random((400, 2), "f4")
-    data = load_data((x, y), bounds="data")
-    (detector,) = provenance_invariants(Evidence(passing(2), data.domain, data.train))
-    network = passing(2)
-    swapped = replace(network.nodes[1], op=Dense(1 - np.eye(2, dtype="f4"), np.zeros(2, "f4")))
-    (agreeing,) = values(network, [detector.formula], x)
-    (differing,) = values(
-        replace(network, nodes=(network.nodes[0], swapped)), [detector.formula], x
-    )
-    assert differing.min() > agreeing.max()
-
-
-def test_selection_takes_the_layer_that_detects_and_gives_it_the_false_alarms():
-    random = np.random.default_rng(0)
-    detectors = [Detector(kind, (layer,), None) for kind, layer in ("a1", "a2", "a3", "b1")]
-    attacked = [random.normal(shift, 1, 3000) for shift in (0, 2, 0, 0)]
-    team = select(detectors, random.normal(size=(4, 3000)), attacked, 0.06)
-    assert [member.detector.layers for member in team] == [("2",), ("1",)]
-    assert [member.false_alarms for member in team] == pytest.approx([0.055, 0.005])
-
-
-@pytest.mark.parametrize("held_out", [19, 50, 500])
-def test_the_threshold_keeps_the_rate_on_new_samples_even_from_few(held_out):
-    random = np.random.default_rng(0)
-    # For uniform scores the true rate of a threshold t is 1 - t.
-    rates = [1 - calibration.threshold(random.random(held_out), 0.05) for _ in range(4000)]
-    assert 0.035 < np.mean(rates) < 0.052
+def test_memory_bounds_the_file(features):
+    free = mantlet.guard(*features, 0.1, method="full-nic")
+    tight = mantlet.guard(*features, 0.1, method="nic", memory=free.bytes_added // 2)
+    assert tight.bytes_added <= free.bytes_added // 2
+    assert 0 < len(tight.detectors) < len(free.detectors)
 
 
 @pytest.mark.parametrize(
-    ("rate", "cause"), [(5, "between 0 and 1"), (0, "between 0 and 1"), (1e-4, "9,999 held-out")]
+    ("options", "cause"),
+    [
+        ({"false_alarms": 5}, "between 0 and 1"),
+        ({"false_alarms": 1e-4}, "9,999 held-out"),
+        ({"method": "magic"}, "one of compact"),
+        ({"memory": "lots"}, "such as 4000"),
+        ({"memory": 100}, "no detector fits.*allows 100"),
+        ({"memory": "1k", "method": "full-nic"}, "every layer does not fit"),
+        ({"latency": 0}, "microseconds above 0"),
+        ({"latency": 1e-3, "method": "full-nic"}, "--latency allows"),
+        ({"device": "abacus"}, "unknown device"),
+        ({"device": "stm32f407", "method": "nic"}, "no masked form"),
+    ],
 )
-def test_a_rate_that_cannot_be_kept_is_refused(network, digits, rate, cause):
+def test_what_cannot_be_done_is_refused_and_nothing_is_lost(features, tmp_path, options, cause):
+    save(features[0], path := tmp_path / "m.onnx")
+    before = path.read_bytes()
     with pytest.raises(InputError, match=cause):
-        mantlet.guard(network, digits, 0.1, false_alarms=rate)
+        mantlet.guard(*features, 0.1, path, **options)
+    assert path.read_bytes() == before

@@ -62,6 +62,8 @@ def test_beside_its_float_model_a_sample_must_withstand_both(integer, on_bytes):
     class Faulty:
         """Never says 0, and says 9 as soon as the first pixel is not black."""
 
+        guarded = None
+
         coding = integer.coding
 
         def predict(self, x):

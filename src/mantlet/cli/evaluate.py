@@ -20,7 +20,7 @@ from mantlet.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from mantlet.evaluation import Evaluation
+    from mantlet.evaluation import Evaluation, GuardResult
 
 AttackName = Literal[
     "fgsm", "pgd", "cw", "apgd-ce", "apgd-dlr", "apgd-t", "fab", "square", "transfer"
@@ -103,6 +103,8 @@ def show(result: "Evaluation") -> None:
             ),
         ]
     )
+    if result.guard:
+        show_guard(result.guard)
     if result.effort is None:
         say("Only the chosen attacks ran; the default cascade may break more.")
     _section(
@@ -132,6 +134,21 @@ def show(result: "Evaluation") -> None:
         ],
     )
     _section(("Signs of hidden gradients",), [(sign,) for sign in result.signs])
+
+
+def show_guard(guard: "GuardResult") -> None:
+    fooled = f"of {guard.fooled:,} right answers turned wrong"
+    every = f"of {guard.samples:,} samples"
+    _section(
+        ("Detector", "", ""),
+        [
+            ("False alarms", _percent(guard.false_alarms), every),
+            ("Flagged, if the attacker ignores it", _percent(guard.detection_rate), fooled),
+            ("Flagged, if the attacker knows it", _percent(guard.informed_detection_rate), fooled),
+            ("Wrong and unflagged under that attack", _percent(guard.wrong_and_unflagged), every),
+            ("Accepted, and never wrong unflagged", _percent(guard.guarded_accuracy), every),
+        ],
+    )
 
 
 def _section(heading: tuple[str, ...], rows: list[tuple]) -> None:

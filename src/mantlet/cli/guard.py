@@ -1,7 +1,8 @@
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import mantlet
 from mantlet.cli.common import (
@@ -19,6 +20,7 @@ from mantlet.cli.common import (
     say,
     table,
 )
+from mantlet.cli.evaluate import show_guard
 
 if TYPE_CHECKING:
     from mantlet.detection import Guard
@@ -32,6 +34,10 @@ def guard(
     eps: Eps,
     out: Path,
     false_alarms: FalseAlarms = 0.05,
+    method: Literal["compact", "nic", "full-nic"] = "compact",
+    memory: str | None = None,
+    latency: float | None = None,
+    device: str | None = None,
     bounds: Bounds = None,
     limit: Limit = None,
     scale: Scale = 1.0,
@@ -45,6 +51,10 @@ def guard(
     Args:
         model: The model file to guard.
         out: The ONNX file to write, with the outputs logits, score and flag.
+        method: The best small detectors, or NIC on the layers that detect best, or on all layers.
+        memory: The most that the detector may add to the file, such as 8k. For compact, 32k.
+        latency: The most microseconds that it may add at batch 1, as measured on this machine.
+        device: The part that the masked firmware of the guarded model must fit.
     """
     result = mantlet.guard(
         model,
@@ -52,6 +62,10 @@ def guard(
         eps,
         out,
         false_alarms=false_alarms,
+        method=method,
+        memory=memory,
+        latency=latency,
+        device=device,
         bounds=bounds,
         limit=limit,
         scale=scale,
@@ -61,7 +75,9 @@ def guard(
     )
     save_json(json, result)
     show(result)
-    say(f"Wrote {out}; the detector adds {result.bytes_added / 1000:,.0f} kB")
+    counts = Counter(part.kind for part in result.detectors)
+    kinds = ", ".join(kind if n == 1 else f"{n} {kind}s" for kind, n in counts.items())
+    say(f"Wrote {out}; the detector ({kinds}) adds {result.bytes_added / 1000:,.1f} kB")
 
 
 def show(result: Guard) -> None:
@@ -69,10 +85,11 @@ def show(result: Guard) -> None:
         ("Test inputs", "Count", "Flagged"),
         ("Clean", f"{result.samples:,}", f"{result.false_alarms:.1%}"),
     ]
-    if result.noisy_false_alarms is not None:
-        rows.append(("Sensor noise", f"{result.samples:,}", f"{result.noisy_false_alarms:.1%}"))
+    copies = {"Sensor noise": result.noisy_false_alarms, "JPEG": result.jpeg_false_alarms}
+    rows += [(k, f"{result.samples:,}", f"{v:.1%}") for k, v in copies.items() if v is not None]
     for found in result.detection:
         rate = "-" if found.detection_rate is None else f"{found.detection_rate:.1%}"
         rows.append((f"Successful {found.attack}", f"{found.successful:,}", rate))
     table(rows)
+    show_guard(result.informed)
     say(*result.limits)

@@ -1,6 +1,7 @@
-"""One threshold, from the scores of clean samples that nothing was fitted to."""
+"""One threshold, from the scores of benign samples that nothing was fitted to."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,8 @@ from scipy.stats import betabinom
 
 from mantlet.errors import InputError
 from mantlet.training.holdout import held_out_count
+
+_LENIENCY = 1.6  # for one kind of copy, as a multiple of the rate
 
 
 def check_false_alarms(rate: float, training_samples: int | None = None) -> None:
@@ -30,6 +33,12 @@ def threshold(scores: NDArray, rate: float) -> float:
     Among n + 1 samples of one distribution, the new one is as likely to take any rank as another.
     """
     return float(np.sort(scores)[-_allowed(rate, len(scores))])
+
+
+def joint_threshold(clean: NDArray, copies: Sequence[NDArray], rate: float) -> float:
+    """Keeps the rate on clean samples and on all benign ones, and near it on each kind of copy."""
+    each = (threshold(scores, min(_LENIENCY * rate, (1 + rate) / 2)) for scores in copies)
+    return max(threshold(clean, rate), threshold(np.concatenate([clean, *copies]), rate), *each)
 
 
 def has_drifted(rate: float, held_out: int, alarms: int, samples: int) -> bool:

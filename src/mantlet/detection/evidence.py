@@ -1,70 +1,84 @@
-"""What detectors are fitted to: clean samples, and the network's layers on them."""
+"""What detectors are fitted to: training samples, and the network's layers on them."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.data import Domain, Split
-from mantlet.detection.graph import values
-from mantlet.network import INPUT, Network
-from mantlet.network.onnx_writer import Emitter
-from mantlet.network.ops import Elementwise
+from mantlet.data import Split
+from mantlet.detection.budget import Budget
+from mantlet.detection.examples import Attacker
+from mantlet.detection.graph import Extension
+from mantlet.network import INPUT, Network, Runner, ops
 
-SENSOR_NOISE = 1 / 255
-_MOST_LAYERS = 6
+_MOST_LAYERS = 5
 _MOST_FEATURES = 256
+_SAMPLES = 2000
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One value of the network as a vector of features, brought to about unit size."""
+class Summary:
+    """One value of the network as a short vector."""
 
     name: str
-    centre: NDArray
-    gain: NDArray
+    steps: tuple[ops.Op, ...]
+    """From the value to the vector."""
     clean: NDArray
-    """The standardised features of the clean samples."""
+    """For the first samples."""
 
-    def features(self, g: Emitter) -> str:
-        return g.node("Mul", g.node("Sub", _summary(self.name, g), self.centre), self.gain)
+    def features(self, extension: Extension, *more: ops.Op) -> str:
+        return extension.chain(self.name, *self.steps, *more)
 
 
 @dataclass(frozen=True)
 class Evidence:
-    network: Network
-    domain: Domain
     clean: Split
+    attacker: Attacker
+    budget: Budget
+
+    @property
+    def network(self) -> Network:
+        return self.attacker.network
 
     @cached_property
-    def layers(self) -> list[Layer]:
-        """A few activations spread over the network's depth, and last the logits."""
-        *hidden, last = self.network.nodes
-        names = [node.name for node in hidden if isinstance(node.op, Elementwise)] or [INPUT]
-        places = np.linspace(len(names) - 1, 0, min(len(names), _MOST_LAYERS)).round()
-        names = [*(names[int(place)] for place in places[::-1]), last.name]
-        found = values(self.network, [partial(_summary, name) for name in names], self.clean.x)
-        return list(map(_standardised, names, found))
+    def summaries(self) -> list[Summary]:
+        """Of a few layers spread over the network's depth, the logits last."""
+        shapes = self.network.shapes
+        steps = {name: _shortening(shapes[name]) for name in layers(self.network)}
+        names = [name for name in steps if _size(shapes[name], steps[name]) <= _MOST_FEATURES]
+        if not names:
+            return []
+        places = np.linspace(len(names) - 1, 0, min(len(names), _MOST_LAYERS)).round()[::-1]
+        names, extension = [names[int(place)] for place in places], Extension(self.network)
+        vectors = [extension.chain(name, *steps[name]) for name in names]
+        extended = replace(self.network, nodes=tuple(extension.nodes.values()))
+        found = Runner(extended, vectors)(self.clean.x[:_SAMPLES])
+        return [Summary(n, steps[n], found[v]) for n, v in zip(names, vectors, strict=True)]
 
 
-def with_noise(images: NDArray, random: np.random.Generator) -> NDArray:
-    """As an ordinary sensor would give them."""
-    noise = random.standard_normal(images.shape, np.float32) * np.float32(SENSOR_NOISE)
-    return np.clip(images + noise, 0, 1)
+def layers(network: Network) -> list[str]:
+    """What each activation and each pooling gives, and last the logits."""
+    *hidden, last = network.nodes
+    bent = {node.inputs[0] for node in hidden if isinstance(node.op, ops.Elementwise)}
+    kinds = ops.Elementwise | ops.PRelu | ops.Pool
+    names = [node.name for node in hidden if isinstance(node.op, kinds) and node.name not in bent]
+    return [*(names or [node.name for node in hidden[-1:] if node.inputs != (INPUT,)]), last.name]
 
 
-def _summary(name: str, g: Emitter) -> str:
+def flattening(shape: ops.Shape) -> tuple[ops.Op, ...]:
+    return (ops.Reshape((math.prod(shape),)),) if len(shape) > 1 else ()
+
+
+def _shortening(shape: ops.Shape) -> tuple[ops.Op, ...]:
     """A small value whole; of a large map, each channel's mean."""
-    shape = g.shape(name)
-    if len(shape) > 1 and math.prod(shape) > _MOST_FEATURES:
-        return g.node("ReduceMean", name, axes=list(range(2, len(shape) + 1)), keepdims=0)
-    return g.node("Flatten", name)
+    if len(shape) == 3 and math.prod(shape) > _MOST_FEATURES:
+        return ops.AveragePool((shape[1], shape[2]), (1, 1)), ops.Reshape(shape[:1])
+    return flattening(shape)
 
 
-def _standardised(name: str, features: NDArray) -> Layer:
-    centre, spread = features.mean(0), features.std(0)
-    # The floor keeps a unit that is almost never active from drowning out the others.
-    gain = 1 / np.maximum(spread, 0.3 * np.median(spread[spread > 0]) if spread.any() else 1)
-    return Layer(name, centre, gain, (features - centre) * gain)
+def _size(shape: ops.Shape, steps: tuple[ops.Op, ...]) -> int:
+    for step in steps:
+        shape = step.output_shape(shape)
+    return math.prod(shape)

@@ -1,68 +1,59 @@
-"""A detector exists only as ONNX nodes: what is fitted and calibrated is what ships."""
+"""A detector exists only as a network's nodes: what is fitted and calibrated is what ships."""
 
-from __future__ import annotations
-
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper
+from numpy.typing import ArrayLike, NDArray
 
-from mantlet.network import INPUT, Network, to_onnx
-from mantlet.network.onnx_writer import Emitter
-from mantlet.network.runner import open_session
-
-SCORE, FLAG = "score", "flag"
-_VALUES_A_BATCH = 1 << 20
-
-Formula = Callable[[Emitter], str]
-"""Adds nodes that read the network's values, and names a result with a row for each sample."""
+from mantlet.network import Builder, Guarded, Network, Runner, ops
 
 
-@dataclass(frozen=True)
+class Extension(Builder):
+    """Adds nodes to a network. An operator that detectors share is computed once."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network.input_shape)
+        self.nodes.update((node.name, node) for node in network.nodes)
+        self.stem = "guard"
+        self._made: dict[tuple[ops.Op, str], str] = {}
+
+    def chain(self, name: str, *steps: ops.Op) -> str:
+        for step in steps:
+            if (step, name) not in self._made:
+                self._made[step, name] = self.add(step, name)
+            name = self._made[step, name]
+        return name
+
+
+@dataclass(frozen=True, eq=False)
 class Detector:
+    """Its score, higher for a more suspicious input, is `weights . features + bias`."""
+
     kind: str
     layers: tuple[str, ...]
-    formula: Formula
-    """Gives one column, higher for a more suspicious input."""
+    features: Callable[[Extension], str]
+    weights: NDArray
+    bias: float = 0.0
+
+    def scaled(self, zero: float, unit: float) -> "Detector":
+        return replace(self, weights=self.weights / unit, bias=(self.bias - zero) / unit)
 
 
-def values(network: Network, formulas: Sequence[Formula], x: NDArray) -> list[NDArray]:
-    """Each formula's result on `x`."""
-    model, emitter = to_onnx(network), Emitter(network.shapes)
-    names = [emitter.node("Identity", formula(emitter)) for formula in formulas]
-    _attach(model, emitter, [helper.make_empty_tensor_value_info(name) for name in names])
-    return run(model, network, names, x)
+def dense(weight: ArrayLike, bias: ArrayLike = 0) -> ops.Dense:
+    weight = np.atleast_2d(np.asarray(weight, np.float32, order="C"))
+    return ops.Dense(weight, np.full(len(weight), bias, np.float32))
 
 
-def run(model: ModelProto, network: Network, names: Sequence[str], x: NDArray) -> list[NDArray]:
-    """The named outputs of a model that extends `network`."""
-    session = open_session(model.SerializeToString())
-    size = max(1, _VALUES_A_BATCH // max(map(math.prod, network.shapes.values())))
-    batches = (x[start : start + size] for start in range(0, len(x), size))
-    parts = [session.run(names, {INPUT: np.ascontiguousarray(batch)}) for batch in batches]
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+def attach(network: Network, detectors: Sequence[Detector]) -> Guarded:
+    """Each detector's score becomes an alarm."""
+    extension = Extension(network)
+    alarms = [extension.add(dense(d.weights, d.bias), d.features(extension)) for d in detectors]
+    return Guarded.of(network, list(extension.nodes.values())[len(network.nodes) :], alarms)
 
 
-def fuse(network: Network, score: Formula, threshold: float, record: Mapping) -> ModelProto:
-    """The network's own graph, with the outputs `score` and `flag` after `logits`."""
-    provenance = {**network.provenance, "guard": {"threshold": threshold, **record}}
-    model, emitter = to_onnx(replace(network, provenance=provenance)), Emitter(network.shapes)
-    flat = emitter.node("Reshape", score(emitter), emitter.integers(-1))
-    # Not `Greater`: a score that is NaN must raise the flag.
-    flag = emitter.node("Not", emitter.node("LessOrEqual", flat, threshold))
-    outputs = []
-    for source, name, kind in (flat, SCORE, TensorProto.FLOAT), (flag, FLAG, TensorProto.BOOL):
-        emitter.nodes.append(helper.make_node("Identity", [source], [name], name))
-        outputs.append(helper.make_tensor_value_info(name, kind, ["batch"]))
-    _attach(model, emitter, outputs)
-    return model
-
-
-def _attach(model: ModelProto, emitter: Emitter, outputs: Sequence[Any]) -> None:
-    model.graph.node.extend(emitter.nodes)
-    model.graph.initializer.extend(emitter.constants)
-    model.graph.output.extend(outputs)
+def scorer(network: Network, detectors: Sequence[Detector]) -> Callable[[Any], NDArray]:
+    """From samples to a column of scores for each detector."""
+    run = Runner(attach(network, detectors).joint)
+    return lambda x: run(x)[:, network.classes :]

@@ -1,65 +1,49 @@
-"""Chooses a detector of each kind, shares the false alarms among them and joins their scores."""
+"""Chooses detectors by the attacks that they find together, and shares the false alarms."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.detection.graph import Detector
-from mantlet.network.onnx_writer import Emitter
+from mantlet.errors import InputError
 
-_SLICES = 12
+_SLICES = 20
+_WORTH_JOINING = 0.01  # of all attacks, beyond what the same false alarms find elsewhere
 
-
-@dataclass(frozen=True)
-class Member:
-    """A candidate, with its scores on benign and on attacked samples that it was not fitted to."""
-
-    detector: Detector
-    benign: NDArray
-    attacked: NDArray
-    false_alarms: float
-    """The rate at which it alone would fire."""
-
-    @property
-    def limit(self) -> float:
-        return float(np.quantile(self.benign, 1 - self.false_alarms))
-
-    @property
-    def found(self) -> NDArray:
-        return self.attacked > self.limit
-
-    def formula(self, g: Emitter) -> str:
-        """Zero at its limit and -1 at the benign median, so that members compare."""
-        span = max(self.limit - float(np.median(self.benign)), 1e-3 * float(self.benign.std()))
-        return g.node("Div", g.node("Sub", self.detector.formula(g), self.limit), span or 1.0)
+Shares = dict[int, float]
+"""For each chosen candidate, by its column, its share of the false alarms."""
 
 
 def select(
-    detectors: Sequence[Detector],
-    benign: Sequence[NDArray],
-    attacked: Sequence[NDArray],
+    benign: NDArray,
+    attacked: NDArray,
+    worth: NDArray,
     false_alarms: float,
-) -> list[Member]:
-    """Greedily, by the attacks found together. Each kind keeps at least a slice of the rate."""
-    step = false_alarms / _SLICES
-    candidates = [Member(*scored, step) for scored in zip(detectors, benign, attacked, strict=True)]
-    team: list[Member] = []
-    for kind in dict.fromkeys(detector.kind for detector in detectors):
-        # From the last, so that where nothing tells layers apart the deepest is taken.
-        rivals = [member for member in candidates[::-1] if member.detector.kind == kind]
-        team = max(([*team, member] for member in rivals), key=_found)
-    for _ in range(_SLICES - len(team)):
-        raised = [replace(member, false_alarms=member.false_alarms + step) for member in team]
-        options = ([*team[:i], member, *team[i + 1 :]] for i, member in enumerate(raised))
-        team = max(options, key=_found)
-    return team
+    objection: Callable[[tuple[int, ...]], str | None],
+    reserved: Shares,
+) -> Shares:
+    """Hands out the rate that is not `reserved`, a slice at a time.
 
+    The scores have a column for each candidate, and `worth` a weight for each attacked sample.
+    """
+    limits = np.quantile(benign, 1 - false_alarms * np.arange(_SLICES + 1) / _SLICES, axis=0)
+    worth = worth / (worth.sum() or 1)
+    objection = cache(objection)
+    slices = {column: round(share * _SLICES) for column, share in reserved.items()}
 
-def joint_score(team: Sequence[Member], g: Emitter) -> str:
-    return g.node("Max", *(member.formula(g) for member in team))
+    def merit(column: int) -> tuple[float, int]:
+        """Where nothing tells two apart, the one with less gets the slice."""
+        trial = slices | {column: slices.get(column, 0) + 1}
+        columns = list(trial)
+        found = (attacked[:, columns] > limits[list(trial.values()), columns]).any(1)
+        return round(worth @ found - _WORTH_JOINING * len(trial), 6), -trial[column]
 
-
-def _found(team: Sequence[Member]) -> int:
-    return int(np.any([member.found for member in team], axis=0).sum())
+    for _ in range(_SLICES - sum(slices.values())):
+        ranked = sorted(range(benign.shape[1]), key=merit, reverse=True)
+        allowed = (c for c in ranked if not objection(tuple(sorted({*slices, c}))))
+        if (best := next(allowed, None)) is None:
+            team = tuple(reserved) or (ranked[0],)
+            raise InputError(f"no detector fits the budget: {objection(team)}")
+        slices[best] = slices.get(best, 0) + 1
+    return {column: slices[column] / _SLICES for column in sorted(slices)}

@@ -26,6 +26,8 @@ class Effort:
     fab: Budget | None
     blind_queries: int
     """For Square on every survivor, once gradients have proved useless."""
+    evasion: Budget
+    """For the attack on a detector, which meets every broken sample."""
     certificate_work: float
     """Multiplications a sample, for linear bounds on hidden values."""
 
@@ -41,6 +43,7 @@ EFFORTS: dict[str, Effort] = {
         square=Budget(0.01, 100),
         fab=None,
         blind_queries=500,
+        evasion=Budget(1, 50, 3),
         certificate_work=0,
     ),
     "default": Effort(
@@ -53,6 +56,7 @@ EFFORTS: dict[str, Effort] = {
         square=Budget(0.03, 600, 2),
         fab=None,
         blind_queries=5000,
+        evasion=Budget(1, 100, 7),
         certificate_work=1e9,
     ),
     "thorough": Effort(
@@ -65,6 +69,7 @@ EFFORTS: dict[str, Effort] = {
         square=Budget(0.1, 5000, 2),
         fab=Budget(0.05, 100),
         blind_queries=20000,
+        evasion=Budget(1, 300, 27),
         certificate_work=1e10,
     ),
 }

@@ -117,6 +117,8 @@ class Exposed:
     ceiling: float
     """No true score is higher, so a rival gains nothing beyond it."""
     findings: tuple[str, ...]
+    names: dict[str, str]
+    """What each of the original's values is now called."""
 
 
 def expose(network: Network) -> Exposed:
@@ -143,7 +145,7 @@ def expose(network: Network) -> Exposed:
             parts.insert(1, builder.add(level, parts[0]))
             rivals += 1
         builder.add(ops.Concat(0), *parts)
-    return Exposed(builder.network(), rivals, ceiling, findings)
+    return Exposed(builder.network(), rivals, ceiling, findings, names)
 
 
 def _score_limits(network: Network) -> tuple[float, float]:

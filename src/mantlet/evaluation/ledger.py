@@ -13,6 +13,8 @@ from mantlet.attacks.threat import Threat
 from mantlet.data import Domain
 
 _CLEAR_LEAD = 1e-4  # of the largest score: enough for any float32 runtime to agree
+FLAGGED = -1
+"""The verdict on an input that a detector turns away: neither right nor wrong."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Judge:
     predict: Callable[[NDArray], NDArray]
     representable: Callable[[NDArray, NDArray], NDArray] = lambda clean, points: points
     """Moves points towards their clean samples, onto inputs that the model can take."""
+    flags: Callable[[NDArray], NDArray] | None = None
+    """Where the model has a detector."""
 
 
 def admit(threat: Threat, clean: NDArray, points: NDArray) -> NDArray[np.float32]:
@@ -52,7 +56,7 @@ class Ledger:
 
     @property
     def broken(self) -> NDArray[np.bool_]:
-        return self.verdicts != self.y
+        return _is_wrong(self.verdicts, self.y)
 
     def offer(self, samples: Tensor, points: Tensor) -> None:
         """Several points may be for one sample."""
@@ -65,7 +69,7 @@ class Ledger:
             clean = self.x[rows]
             allowed = judge.representable(clean, admit(self.threat, clean, proposed))
             verdicts = judge.predict(allowed)
-            wrong = verdicts != self.y[rows]
+            wrong = _is_wrong(verdicts, self.y[rows])
             self.examples[rows[wrong]], self.verdicts[rows[wrong]] = allowed[wrong], verdicts[wrong]
 
     def is_broken(self, samples: Tensor) -> Tensor:
@@ -80,3 +84,7 @@ class Ledger:
             wrong &= (lead == 0) | (lead > _CLEAR_LEAD * scores.abs().amax(1))
             self.offer(samples[wrong], points[wrong])
         return self.is_broken(samples)
+
+
+def _is_wrong(verdicts: NDArray, labels: NDArray) -> NDArray[np.bool_]:
+    return (verdicts != labels) & (verdicts != FLAGGED)

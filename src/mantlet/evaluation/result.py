@@ -46,6 +46,25 @@ class Example:
 
 
 @dataclass(frozen=True)
+class GuardResult:
+    """A detector under attack. None of it changes the model's own accuracies."""
+
+    samples: int
+    false_alarms: float
+    """The share of the untouched samples that it flags."""
+    fooled: int
+    """Samples whose right answer an attack on the model alone turned wrong."""
+    detection_rate: float | None
+    """The share of those examples that it flags."""
+    informed_detection_rate: float | None
+    """The share of the same samples that an attacker who knows it could not get past it."""
+    wrong_and_unflagged: float
+    """The share of all the samples for which that attacker has such an input. At least this."""
+    guarded_accuracy: float
+    """The share that are right and unflagged untouched, and have no such input. At most this."""
+
+
+@dataclass(frozen=True)
 class Evaluation:
     samples: int
     eps: float
@@ -70,6 +89,8 @@ class Evaluation:
     signs: tuple[str, ...]
     """Of hidden gradients, and what was done about each."""
     curve: tuple[CurvePoint, ...]
+    guard: GuardResult | None
+    """None for a model without a detector."""
     seconds: float = field(compare=False)
     examples: tuple[Example, ...] = field(metadata=NOT_IN_JSON, compare=False, repr=False)
     """The first few samples that attacks broke."""

@@ -15,6 +15,7 @@ from mantlet.data import Bounds, Split, load_data, parse_eps
 from mantlet.errors import InputError
 from mantlet.evaluation.chosen import Attack, choose
 from mantlet.evaluation.effort import EFFORTS, EffortName
+from mantlet.evaluation.evasion import Evasion
 from mantlet.evaluation.intervals import unbounded
 from mantlet.evaluation.ledger import Ledger
 from mantlet.evaluation.result import (
@@ -59,6 +60,7 @@ def evaluate(
 
     Args:
         model: A model file, a compiled folder, an `nn.Module`, a `Network` or an `IntegerModel`.
+            If it is guarded, the model and its detector are then attacked together too.
         data: Anything that `load_data` reads.
         attack: Names, or functions `(model, x, y, threat) -> points`, in place of the cascade.
         source: Another model, whose gradients add a transfer attack.
@@ -85,7 +87,8 @@ def evaluate(
         chosen = choose(named, None if source is None else _source(source, subject))
         sweep = Sweep(subject, EFFORTS[effort], not named, chosen, generator)
         found = _Found(keeps_all=save_adversarial is not None)
-        outcome = sweep.run(threat, test, found.add)
+        evasion = subject.guarded and Evasion(subject, threat, EFFORTS[effort].evasion)
+        outcome = sweep.run(threat, test, [evasion.add, found.add] if evasion else [found.add])
         clean_accuracy = float(outcome.correct.mean())
         check_preprocessing(
             subject.network or subject.module, dataset, clean_accuracy, **preprocessing
@@ -115,6 +118,7 @@ def evaluate(
         classes=_by_class(outcome, test, dataset.class_names),
         signs=(*[randomness] * subject.is_random, *outcome.findings, *outcome.signs.sentences()),
         curve=points,
+        guard=evasion.result() if evasion else None,
         seconds=time.monotonic() - started,
         examples=tuple(found.examples),
     )

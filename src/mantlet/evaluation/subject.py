@@ -18,11 +18,13 @@ from mantlet.data import Dataset
 from mantlet.errors import CheckError, InputError
 from mantlet.evaluation.ledger import Judge
 from mantlet.network import (
+    Guarded,
     Network,
     Runner,
     as_module,
     import_file,
     match_classes,
+    read_guarded,
     read_network,
     to_module,
 )
@@ -49,6 +51,7 @@ class Subject:
     judges: tuple[Judge, ...]
     classes: int
     is_random: bool = False
+    guarded: Guarded | None = None
 
     @property
     def is_float_alone(self) -> bool:
@@ -73,20 +76,37 @@ def open_subject(model: Any, compiled: Any, dataset: Dataset, **preprocessing: A
         if not Preprocessing.of(**preprocessing).changes_nothing:
             raise InputError("a compiled model holds its own scale, mean and std: leave them out")
         subject = _of_network(read_network(integer.network, dataset), dataset, ())
+        model = integer.guarded
     elif isinstance(model, str | os.PathLike):
         imported = import_file(Path(model), dataset, **preprocessing)
         subject = _of_network(imported.network, dataset, _float_judge(imported.original))
     elif isinstance(model, nn.Module) and not isinstance(model, NetworkModule):
         subject = _of_module(model, dataset, preprocessing)
     else:
-        network = read_network(model, dataset, **preprocessing)
+        classifier = model.classifier if isinstance(model, Guarded) else model
+        network = read_network(classifier, dataset, **preprocessing)
         subject = _of_network(network, dataset, _float_judge(Runner(network)))
+    subject = _with_detector(subject, model, preprocessing)
     if compiled is not None and not (integer := _integer_model(compiled)):
         raise InputError(f"{compiled} is not a folder that compile wrote")
     if not integer:
         return subject
-    judge = Judge("integer", integer.predict, partial(round_towards, integer.coding))
-    return replace(subject, judges=(judge, *subject.judges))
+    flags = integer.flags if integer.guarded else None
+    judge = Judge("integer", integer.predict, partial(round_towards, integer.coding), flags)
+    guarded = subject.guarded or integer.guarded
+    return replace(subject, judges=(judge, *subject.judges), guarded=guarded)
+
+
+def _with_detector(subject: Subject, model: Any, preprocessing: dict[str, Any]) -> Subject:
+    try:
+        guarded = read_guarded(model, subject.dataset, **preprocessing)
+    except InputError as error:
+        log.warning("The model is evaluated without its flag: %s", error)
+        return subject
+    if guarded is None:
+        return subject
+    judges = tuple(replace(judge, flags=guarded.flags) for judge in subject.judges)
+    return replace(subject, judges=judges, guarded=guarded)
 
 
 def round_towards(coding: Any, clean: NDArray, points: NDArray) -> NDArray:

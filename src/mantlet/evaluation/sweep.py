@@ -1,7 +1,7 @@
 """Attacks and certifies a test set at one eps, a batch of samples at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -57,9 +57,9 @@ class Sweep:
         return Certifier(network, self.generator.device)
 
     def run(
-        self, threat: Threat, split: Split, keep: Callable[[Split, Ledger], None] | None = None
+        self, threat: Threat, split: Split, then: Sequence[Callable[[Split, Ledger], None]] = ()
     ) -> Outcome:
-        """`keep` sees each batch when it is done, with the examples that broke it."""
+        """Each of `then` sees each batch when it is done, with the examples that broke it."""
         outcome = Outcome(*np.zeros((3, len(split)), bool))
         if not len(split):
             return outcome
@@ -72,8 +72,8 @@ class Sweep:
             ledger = Ledger(self.subject.judges, threat, part.x, part.y, self.subject.classes)
             outcome.certified[rows] = self._attack(part, ledger, surrogate, outcome, meter)
             outcome.correct[rows], outcome.robust[rows] = ledger.correct, ~ledger.broken
-            if keep:
-                keep(part, ledger)
+            for reader in then:
+                reader(part, ledger)
         outcome.certified &= outcome.robust
         return outcome
 

@@ -70,22 +70,38 @@ class Emitter:
 
 def to_onnx(network: Network, outputs: Sequence[str] | None = None) -> ModelProto:
     """Values keep their nodes' names. `outputs` names values to give in place of `logits`."""
-    from onnx import TensorProto, helper
+    from onnx import helper
 
     shapes, last = network.shapes, network.nodes[-1].name
     shapes[LOGITS] = shapes[last]
     outputs = list(dict.fromkeys(outputs or [LOGITS]))
-    emitter = Emitter(shapes)
-    for node in needed(network.nodes, [last if name == LOGITS else name for name in outputs]):
-        emitter.write(node)
+    nodes = needed(network.nodes, [last if name == LOGITS else name for name in outputs])
+    model = part_to_onnx(nodes, shapes, [INPUT], outputs)
     if LOGITS in outputs and last != LOGITS:
-        emitter.nodes.append(helper.make_node("Identity", [last], [LOGITS], LOGITS))
+        model.graph.node.append(helper.make_node("Identity", [last], [LOGITS], LOGITS))
+    metadata = {MARK: str(ONNX_FORMAT), PROVENANCE: json.dumps(plain(network.provenance))}
+    if network.class_names:
+        metadata[CLASS_NAMES] = json.dumps(plain(network.class_names))
+    helper.set_model_props(model, metadata)
+    return model
 
-    def port(name: str) -> Any:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shapes[name]])
+
+def part_to_onnx(
+    nodes: Sequence[Node], shapes: dict[str, Shape], inputs: Sequence[str], outputs: Sequence[str]
+) -> ModelProto:
+    """Some of a network's nodes, between any of its values."""
+    from onnx import TensorProto, helper
+
+    emitter = Emitter(shapes)
+    for node in nodes:
+        emitter.write(node)
+
+    def ports(names: Sequence[str]) -> list[Any]:
+        kind = TensorProto.FLOAT
+        return [helper.make_tensor_value_info(n, kind, ["batch", *shapes[n]]) for n in names]
 
     model = helper.make_model(
-        helper.make_graph(emitter.nodes, "mantlet", [port(INPUT)], list(map(port, outputs))),
+        helper.make_graph(emitter.nodes, "mantlet", ports(inputs), ports(outputs)),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="mantlet",
@@ -93,10 +109,6 @@ def to_onnx(network: Network, outputs: Sequence[str] | None = None) -> ModelProt
     )
     while emitter.constants:  # one at a time, so that a large model is not held twice
         model.graph.initializer.append(emitter.constants.pop())
-    metadata = {MARK: str(ONNX_FORMAT), PROVENANCE: json.dumps(plain(network.provenance))}
-    if network.class_names:
-        metadata[CLASS_NAMES] = json.dumps(plain(network.class_names))
-    helper.set_model_props(model, metadata)
     return model
 
 

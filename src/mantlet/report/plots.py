@@ -75,7 +75,7 @@ def picture(image: NDArray) -> str:
 
 def _axes(across: str, up: str) -> Axes:
     axes = Figure(figsize=(4.8, 3.2), layout="constrained").add_subplot()
-    axes.set_prop_cycle(color=[_BLUE, _ORANGE, _GREEN, _RED])
+    axes.set_prop_cycle(color=[_BLUE, _ORANGE, _GREEN, _RED] * 2, linestyle=["-"] * 4 + ["--"] * 4)
     axes.set_xlabel(across, color=_INK)
     axes.set_ylabel(up, color=_INK)
     axes.tick_params(colors=_INK, length=0)

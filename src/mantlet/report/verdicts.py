@@ -1,7 +1,8 @@
 """Each stage's result in a sentence, for the terminal, the page and the JSON alike."""
 
 from mantlet.detection import Guard
-from mantlet.evaluation import Evaluation
+from mantlet.detection.examples import PLAIN
+from mantlet.evaluation import Evaluation, GuardResult
 from mantlet.masking import DEVICES, Firmware
 from mantlet.report.record import State, Verdict
 from mantlet.side_channel.findings import Leakage
@@ -10,7 +11,8 @@ from mantlet.side_channel.findings import Leakage
 def judge(
     evaluation: Evaluation, guard: Guard, firmware: Firmware, leakage: Leakage
 ) -> tuple[Verdict, ...]:
-    return _attacks(evaluation), _detection(guard), _power(leakage, firmware), _size(firmware)
+    detection = _detection(guard, evaluation.guard or guard.informed, firmware)
+    return _attacks(evaluation), detection, _power(leakage, firmware), _size(firmware)
 
 
 def percent(share: float | None) -> str:
@@ -43,17 +45,20 @@ def _attacks(evaluation: Evaluation) -> Verdict:
     )
 
 
-def _detection(guard: Guard) -> Verdict:
-    rates = [found.detection_rate for found in guard.detection if found.detection_rate is not None]
-    fooled = sum(found.successful for found in guard.detection)
+def _detection(guard: Guard, informed: GuardResult, firmware: Firmware) -> Verdict:
+    plain = [found for found in guard.detection if found.attack in PLAIN and found.successful]
+    rates = [found.detection_rate or 0 for found in plain]
     ends = dict.fromkeys(percent(pick(rates)) for pick in (min, max) if rates)
+    flagged = f"{' to '.join(ends)} of plain attacks flagged" if rates else "No attack to flag"
     return Verdict(
         "Detection",
         "limited",
-        f"{' to '.join(ends)} of attacks flagged" if rates else "No successful attack to detect",
-        f"Only attacks that fooled the model count: {fooled:,} in all. The detector also flags "
-        f"{percent(guard.false_alarms)} of clean samples. An attacker who knows it is not covered, "
-        "and the firmware does not contain it.",
+        f"{flagged}; {percent(informed.wrong_and_unflagged)} wrong and unflagged if it is known",
+        "Plain attacks ignore the detector, and only those that fooled the model count: "
+        f"{sum(found.successful for found in plain):,} in all. The second figure is for an "
+        f"attacker who knows it, as a share of {informed.samples:,} test samples. It also "
+        f"flags {percent(guard.false_alarms)} of clean samples. The firmware "
+        + ("contains it." if firmware.guarded else "does not contain it."),
     )
 
 
