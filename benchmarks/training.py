@@ -16,8 +16,9 @@ from art.estimators.classification import PyTorchClassifier
 
 import mantlet
 from mantlet.network import to_module
-from mantlet.training.architectures import Design, mlp
 from mantlet.training.holdout import hold_out
+from mantlet.training.recipe import Recipe
+from mantlet.training.run import Job
 
 EPS, ART_EPOCHS = 0.1, 8
 MNIST = Path(__file__).resolve().parents[2] / "shared/data/mnist"
@@ -55,7 +56,7 @@ def main():
         print(f"{name:20} {seconds:6.1f} s  clean {clean:.1%}  robust {robust:.1%}", flush=True)
         return seconds, robust
 
-    network = mlp(mnist, Design())
+    network = Job.of(None, mnist, EPS, Recipe(), "stm32f407").untrained
     theirs, goal = timed(f"ART, {ART_EPOCHS} epochs", lambda: with_art(network, fitting))
     for epochs in 2, 3, 4, 6, 8, 12, 16:
         ours, robust = timed(

@@ -22,6 +22,7 @@ _HOMES = {
     "tvla": "side_channel",
     "evaluate": "evaluation",
     "train": "training",
+    "explain": "training",
     "guard": "detection",
     "harden": "pipeline",
     "demo": "pipeline",

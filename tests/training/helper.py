@@ -29,3 +29,11 @@ def accuracy_under_foolbox(network, dataset, eps):
     torch.manual_seed(0)
     _, _, broken = foolbox.attacks.LinfPGD(steps=20, rel_stepsize=0.15)(model, x, y, epsilons=eps)
     return foolbox.accuracy(model, x, y), 1 - broken.float().mean().item()
+
+
+def small_digits(count=600):
+    """The bundled digits at 14x14, near-binary like the originals."""
+    from mantlet.data import demo_digits
+
+    train = demo_digits().train.shuffled()[:count]
+    return load_data((np.ascontiguousarray(train.x[:, :, ::2, ::2]), train.y))

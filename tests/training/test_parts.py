@@ -7,10 +7,14 @@ from mantlet.attacks import Threat, perturb
 from mantlet.data import Split, load_data
 from mantlet.network import Builder, to_module
 from mantlet.network.ops import Add, Affine, AveragePool, Dense, Reshape
-from mantlet.training.architectures import Design, mlp
+from mantlet.training.augmentation import AUGMENTATIONS, shift
 from mantlet.training.holdout import hold_out
-from mantlet.training.loop import shifted
+from mantlet.training.optimisers import orthogonalised
+from mantlet.training.recipe import Recipe
+from mantlet.training.run import Job
 from mantlet.training.stem import Stem
+
+CPU = torch.device("cpu")
 
 
 def linear_behind(*ops):
@@ -30,7 +34,7 @@ def test_an_attack_behind_the_stem_is_as_strong_as_on_the_input_and_no_stronger(
 ):
     scale = np.random.default_rng(1).standard_normal((2, 6, 6), "f4")
     network = linear_behind(Affine(scale, scale), AveragePool((2, 2), strides))
-    stem, whole = Stem(network), to_module(network)
+    stem, whole = Stem(network, CPU), to_module(network)
     assert stem.body.input_shape == body_input
     x = torch.rand(16, 2, 6, 6, generator=torch.Generator().manual_seed(0))
     y, threat, body = torch.zeros(16, dtype=torch.long), Threat(0.05), to_module(stem.body)
@@ -46,7 +50,7 @@ def test_the_stem_ends_where_the_graph_forks():
     fork = builder.add(Affine(one, one))
     builder.add(Add(), builder.add(Affine(-one, one)), fork)
     builder.add(Dense(np.eye(4, dtype="f4"), one))
-    assert len(Stem(builder.network()).body.nodes) == 3
+    assert len(Stem(builder.network(), CPU).body.nodes) == 3
 
 
 @pytest.mark.parametrize(
@@ -55,7 +59,8 @@ def test_the_stem_ends_where_the_graph_forks():
 )
 def test_the_default_network_fits_an_stm32f407_and_uses_it(shape, bounds):
     x = np.random.default_rng(0).random((40, *shape), "f4")
-    network = mlp(load_data((x, np.arange(40) % 10), bounds=bounds), Design())
+    dataset = load_data((x, np.arange(40) % 10), bounds=bounds)
+    network = Job.of(None, dataset, 0.1, Recipe(), "stm32f407").untrained
     masking.footprint(network, "cortex-m4", "stm32f407")
     assert 15_000 < network.parameters < 192 * 1024 / 8
 
@@ -69,6 +74,25 @@ def test_held_out_samples_keep_the_classes_in_proportion():
 def test_shifts_reach_every_neighbour_and_no_further():
     images = torch.zeros(200, 1, 5, 5)
     images[:, 0, 2, 2] = 1
-    places = shifted(images, torch.Generator().manual_seed(0)).nonzero()[:, 2:]
+    places = shift(images, torch.Generator().manual_seed(0)).nonzero()[:, 2:]
     assert len(places) == 200
     assert set(map(tuple, places.tolist())) == {(i, j) for i in (1, 2, 3) for j in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+def test_an_augmentation_changes_images_and_keeps_them_images(name):
+    images = torch.rand(8, 3, 16, 20, generator=torch.Generator().manual_seed(0))
+    changed = AUGMENTATIONS[name](images.clone(), torch.Generator().manual_seed(1))
+    assert changed.shape == images.shape
+    assert 0 <= changed.min() <= changed.max() <= 1
+    assert not torch.equal(changed, images)
+
+
+@pytest.mark.parametrize("shape", [(16, 80), (80, 16)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    matrix *= torch.linspace(0.2, 1, shape[1])
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = left.T @ orthogonalised(matrix) @ right.T
+    assert 0.6 < values.diag().min() <= values.diag().max() < 1.25
+    assert (values - values.diag().diag()).abs().max() < 0.1

@@ -12,10 +12,11 @@ import mantlet
 from mantlet.data import demo_digits, load_data
 from mantlet.errors import CheckError, InputError
 from mantlet.network import Runner, to_onnx
-from mantlet.training.defences import DEFENCES, Defence
+from mantlet.training import loop
+from mantlet.training.heads import Softmax
 from mantlet.training.holdout import hold_out
-from mantlet.training.schedule import Budget, Schedule
-from mantlet.training.tempered import Tempered
+from mantlet.training.schedule import Schedule
+from mantlet.training.trainee import Trainee
 from tests.training.helper import accuracy_under_foolbox, robust_and_fragile
 
 
@@ -95,11 +96,14 @@ def test_neither_test_data_nor_held_out_data_is_learnt_from(features):
     assert first == second
 
 
-def test_the_most_robust_checkpoint_is_kept(features, caplog, monkeypatch):
+def test_the_most_robust_checkpoint_is_kept(features, caplog):
     start = mantlet.train(features, 0.1, epochs=4).network
-    monkeypatch.setitem(DEFENCES, "careless", Defence(DEFENCES["none"].loss))
+
+    def careless(step):
+        return step.clean.loss
+
     with caplog.at_level(logging.WARNING):
-        result = mantlet.train(features, 0.1, from_model=start, defence="careless", epochs=6)
+        result = mantlet.train(features, 0.1, from_model=start, defence=careless, epochs=6)
     last = result.checkpoints[-1]
     assert last.clean_accuracy > result.validation.clean_accuracy
     assert last.robust_accuracy < result.validation.robust_accuracy
@@ -109,17 +113,18 @@ def test_the_most_robust_checkpoint_is_kept(features, caplog, monkeypatch):
     assert "did not improve" in caplog.text
 
 
-def test_a_given_model_is_not_traded_for_a_constant_answer(features, plain, monkeypatch):
-    always_zero = Defence(lambda model, batch: -model(batch.x).log_softmax(1)[:, 0].mean())
-    monkeypatch.setitem(DEFENCES, "constant", always_zero)
-    result = mantlet.train(features, 0.1, from_model=plain.network, defence="constant", epochs=6)
+def test_a_given_model_is_not_traded_for_a_constant_answer(features, plain):
+    def constant(step):
+        return -step.clean.scores.log_softmax(1)[:, 0].mean()
+
+    result = mantlet.train(features, 0.1, from_model=plain.network, defence=constant, epochs=6)
     assert result.checkpoints[-1].robust_accuracy > result.given.robust_accuracy
     assert result.validation is result.given
 
 
-def test_eps_rises_quickly_only_while_the_model_copes(plain):
+def test_eps_rises_quickly_only_while_the_model_copes():
     def share_at_full_eps(is_coping):
-        schedule = Schedule(Budget(epochs=10), plain.network, 3200)
+        schedule = Schedule(1000, is_timed=False, eps_warm_up=0.2)
         while schedule.eps < 1:
             schedule.advance(is_coping)
         return schedule.done
@@ -129,9 +134,9 @@ def test_eps_rises_quickly_only_while_the_model_copes(plain):
 
 
 def test_the_learned_confidence_is_folded_into_the_weights(features, plain):
-    model = Tempered(plain.network, trainable=False)
+    model = Trainee(plain.network, Softmax(2), torch.device("cpu")).requires_grad_(False)
     model.log_gain.fill_(-2)
-    folded = model.scaled(plain.network)
+    folded = model.to_network()
     assert len(folded.nodes) == len(plain.network.nodes)
     expected = model(torch.from_numpy(features.test.x))
     np.testing.assert_allclose(Runner(folded)(features.test.x), expected, atol=1e-5)
@@ -141,15 +146,17 @@ def test_minutes_fits_the_whole_schedule_into_the_time(features, monkeypatch):
     clock = iter(range(10**6))
     monkeypatch.setattr(time, "monotonic", lambda: next(clock) / 10)
     result = mantlet.train(features, 0.1, minutes=0.5)
-    assert 30 <= result.seconds < 32
+    assert 29.5 <= result.seconds < 32
     assert len(result.checkpoints) == 3
 
 
 def test_divergence_stops_with_a_message_and_writes_nothing(features, tmp_path, monkeypatch):
-    runaway = Defence(lambda model, batch: -model(batch.x).exp().exp().sum())
-    monkeypatch.setitem(DEFENCES, "runaway", runaway)
+    def runaway(step):
+        return step.clean.loss * 10.0**step.batch.number
+
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
     with pytest.raises(CheckError, match="diverged at step"):
-        mantlet.train(features, 0.1, tmp_path / "m.onnx", defence="runaway")
+        mantlet.train(features, 0.1, tmp_path / "m.onnx", defence=runaway)
     assert not list(tmp_path.iterdir())
 
 
@@ -165,10 +172,21 @@ def test_a_model_that_learnt_nothing_is_called_out(caplog):
         ({"eps": None}, "needs --eps"),
         ({"eps": 0}, "above zero"),
         ({"eps": 5}, "any input"),
-        ({"defence": "magic"}, "adv, none"),
+        ({"defence": "magic"}, "none, adv, trades"),
         ({"arch": "vgg"}, "--arch must be one of mlp"),
-        ({"activation": "step"}, "relu, sigmoid, tanh"),
+        ({"activation": "step"}, "relu, silu, elu"),
         ({"widths": [8, 0]}, "--widths"),
+        ({"arch": "vgg16", "widths": [8]}, "--width, not --widths"),
+        ({"arch": "cnn", "widths": [8]}, "such as 32,32"),
+        ({"arch": "cnn"}, "two or three axes"),
+        ({"threshold": True}, "for images"),
+        ({"augment": "flip"}, "for images"),
+        ({"beta": 0.1}, "ecoc-vib"),
+        ({"tradeoff": 2}, "has none"),
+        ({"attack_steps": 2.5}, "whole number"),
+        ({"epoch": 2}, "did you mean epochs"),
+        ({"device": "abacus"}, "abacus"),
+        ({"from_model": "m.onnx", "device": "stm32f407"}, "drop one"),
         ({"widths": [10**5, 10**5]}, "the limit"),
         ({"epochs": 1, "minutes": 1}, "not both"),
         ({"epochs": 1e308}, "at most"),

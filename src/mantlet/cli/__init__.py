@@ -22,6 +22,7 @@ COMMANDS = (
     "inspect",
     "predict",
     "train",
+    "explain",
     "evaluate",
     "guard",
     "compile",

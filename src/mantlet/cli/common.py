@@ -35,11 +35,13 @@ def _writable(_: Any, path: Path | None) -> None:
 
 
 _PREPROCESSING = Group(
-    "Preprocessing", help="A foreign model gets (pixel * scale - mean) / std, for pixels in [0, 1]."
+    "Preprocessing",
+    help="A foreign model gets (pixel * scale - mean) / std, for pixels in [0, 1]. The defaults "
+    "are 1, 0 and 1.",
 )
 _PER_CHANNEL = Parameter(
     help="One value, or one a channel.",
-    show_default=lambda numbers: ",".join(f"{number:g}" for number in numbers),
+    show_default=False,
     group=_PREPROCESSING,
 )
 

@@ -1,18 +1,18 @@
 """`harden` and `demo`: every stage in order, into one folder that appears whole or not at all."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mantlet import masking
-from mantlet.data import Bounds, Dataset, demo_digits, load_data
+from mantlet.data import Bounds, demo_digits, load_data
 from mantlet.detection import FALSE_ALARMS, check_false_alarms, guard
 from mantlet.evaluation import evaluate
 from mantlet.masking.integer_model import loss_limit
 from mantlet.masking.plan import Options
 from mantlet.masking.sources import HOST_SOURCES
-from mantlet.network import Network, save
+from mantlet.network import save
 from mantlet.network.inputs import Numbers
 from mantlet.output import check_folder, new_folder
 from mantlet.pipeline.origin import Origin, command_line, name_of
@@ -20,12 +20,13 @@ from mantlet.progress import log
 from mantlet.report import Hardening, judge, render
 from mantlet.results import to_json
 from mantlet.side_channel import check_traces, leakage
-from mantlet.training.architectures import DEFAULT_DEVICE, Design
-from mantlet.training.inputs import positive_eps, read_model
-from mantlet.training.run import fit, new_network, refuse_preprocessing
-from mantlet.training.schedule import Budget
+from mantlet.training.assembly import DEFAULT_DEVICE
+from mantlet.training.inputs import positive_eps
+from mantlet.training.recipe import Recipe
+from mantlet.training.run import Job
 
 DEMO_EPS = 0.1
+_DEMO_EPOCHS = 30
 _SWEPT_SAMPLES = 100, 500
 
 
@@ -57,44 +58,33 @@ def harden(
     """
     command = command_line(harden, locals())
     origin = Origin(command, None if model is None else name_of(model), name_of(data), seed)
-    budget = Budget(epochs, minutes)
+    recipe = Recipe(epochs=epochs, minutes=minutes, seed=seed)
     check_folder(out)
     options: dict[str, Any] = {"public_input": public_input, "weights": weights}
     Options.checked(None, device, **options)
     dataset = load_data(data, bounds=bounds, limit=limit)
     radius = positive_eps(eps, dataset.domain)
-    if model is None:
-        refuse_preprocessing(scale, mean, std)
-        device = device or DEFAULT_DEVICE
-        network = new_network(dataset, "mlp", Design(device=device, firmware=options, seed=seed))
-    else:
-        network, dataset = read_model(model, dataset, scale=scale, mean=mean, std=std)
-    job = _Job(network, dataset, radius, device, is_fresh=model is None, seed=seed, options=options)
-    job = replace(job, budget=budget, false_alarms=false_alarms, max_loss=max_loss, traces=traces)
-    return job.run(out, origin)
+    device = device or (DEFAULT_DEVICE if model is None else None)
+    training = Job.of(
+        model, dataset, radius, recipe, device, options, scale=scale, mean=mean, std=std
+    )
+    return _Job(training, device, options, false_alarms, max_loss, traces).run(out, origin)
 
 
 def demo(out: str | Path, *, seed: int = 0) -> Hardening:
     """`harden` on the bundled digits, at eps 0.1."""
     origin = Origin(command_line(demo, locals()), None, "the bundled MNIST digits", seed)
-    digits = demo_digits()
-    network = new_network(digits, "mlp", Design(seed=seed))
-    return _Job(network, digits, DEMO_EPS, DEFAULT_DEVICE, is_fresh=True, seed=seed).run(
-        out, origin
-    )
+    recipe = Recipe(epochs=_DEMO_EPOCHS, seed=seed)
+    training = Job.of(None, demo_digits(), DEMO_EPS, recipe, DEFAULT_DEVICE)
+    return _Job(training, DEFAULT_DEVICE).run(out, origin)
 
 
 @dataclass(frozen=True)
 class _Job:
-    network: Network
-    dataset: Dataset
-    eps: float
+    training: Job
     device: str | None
-    is_fresh: bool
-    seed: int
     options: dict[str, Any] = field(default_factory=dict)
     """For both builds."""
-    budget: Budget = field(default_factory=Budget)
     false_alarms: float = FALSE_ALARMS
     max_loss: float | None = None
     traces: int | None = None
@@ -109,11 +99,9 @@ class _Job:
             for name in (*HOST_SOURCES, "model.h")
         )
         with new_folder(out, (*shipped, *code, "report.html", "report.json")) as folder:
-            dataset, eps, seed = self.dataset, self.eps, self.seed
+            dataset, eps, seed = self.training.dataset, self.training.eps, self.training.recipe.seed
             log.info("[1/5] Training against attacks")
-            training = fit(
-                self.network, dataset, eps, "adv", self.budget, is_fresh=self.is_fresh, seed=seed
-            )
+            training = self.training.run(Path(out).resolve())
             network = training.network
             save(network, folder / "model.onnx")
 
@@ -149,14 +137,16 @@ class _Job:
             )
             (folder / "report.json").write_text(to_json(result))
             (folder / "report.html").write_text(render(result, dataset), encoding="utf-8")
+        self.training.forget(Path(out).resolve())
         return result
 
     def _check(self) -> str:
         """Whatever would stop a later stage, before the first has spent time. Gives the target."""
+        network, dataset = self.training.untrained, self.training.dataset
         check_traces(self.traces)
-        loss_limit(self.network, self.max_loss)
-        check_false_alarms(self.false_alarms, len(self.dataset.train))
-        self.dataset.test  # noqa: B018 (a damaged file shows only when it is decoded)
+        loss_limit(network, self.max_loss)
+        check_false_alarms(self.false_alarms, len(dataset.train))
+        dataset.test  # noqa: B018 (a damaged file shows only when it is decoded)
         target = masking.find_device(self.device).target if self.device else "cortex-m4"
-        masking.footprint(self.network, target, self.device, self.dataset.domain, **self.options)
+        masking.footprint(network, target, self.device, dataset.domain, **self.options)
         return target

@@ -1,35 +1,36 @@
-"""The training loop: AdamW on a defence's loss, a weight average, and validation on the way."""
+"""The training loop: phases of steps, a weight average, validation, and a state to resume from."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
-from mantlet.attacks import Threat, pgd
+from mantlet.attacks import Threat
+from mantlet.attacks.loop import untouched
 from mantlet.data import Split
 from mantlet.errors import CheckError
+from mantlet.evaluation.subject import best_device
 from mantlet.network import Network
-from mantlet.progress import Progress
+from mantlet.progress import Progress, log
 from mantlet.results import NOT_IN_JSON
-from mantlet.training.defences import Batch, Defence
-from mantlet.training.schedule import Schedule
+from mantlet.training.batches import Batches
+from mantlet.training.defences import Batch
+from mantlet.training.phases import Learners, Phase
+from mantlet.training.recipe import Recipe
+from mantlet.training.saved_state import load_state, save_state
+from mantlet.training.schedule import Schedule, batch_size, planned_samples
 from mantlet.training.stem import Stem
-from mantlet.training.tempered import Tempered
 
-# A tensor's peak learning rate is this share of its size at the start, so that the units in which
-# a model takes its input do not matter.
-FRESH_RATE, FINE_TUNING_RATE = 0.08, 0.03
+SECONDS_BETWEEN_SAVES = 20.0
 
-_GAIN_RATE = 0.05
-_DECAY_EPOCHS = 16  # at the peak fresh rate, weights forget over this long
-_FASTEST_DECAY = 3e-3
 _AVERAGED_SHARE = 0.03  # of the steps so far
-_CHECKPOINTS = (0.7, 0.85, 1.0)
-_VALIDATION_STEPS = 20
 _FEWEST_VALIDATED = 500
-_SMALLEST_SHIFTED = 16
+_VALIDATION_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -37,117 +38,147 @@ class Checkpoint:
     epochs: float
     clean_accuracy: float
     robust_accuracy: float | None
-    """Under PGD alone: good for choosing, and above what `evaluate` will find."""
+    """Under PGD alone, or certified under `ibp`: good for choosing, not for reporting."""
     samples: int
     network: Network = field(repr=False, metadata=NOT_IN_JSON)
 
 
-@dataclass
 class Trainer:
-    network: Network
-    fitting: Split
-    validation: Split
-    threat: Threat
-    defence: Defence
-    schedule: Schedule
-    is_fresh: bool
-    seed: int
+    """`origin` is as for `Learners`. With a `state_file`, a killed run goes on where it was."""
 
-    def __post_init__(self) -> None:
-        self._stem = Stem(self.network)
-        self._generator = Generator().manual_seed(self.seed)
+    def __init__(
+        self,
+        network: Network,
+        classes: int,
+        splits: tuple[Split, Split],
+        threat: Threat,
+        recipe: Recipe,
+        origin: str,
+        state_file: Path | None = None,
+    ) -> None:
+        self._threat, self._recipe, self._origin = threat, recipe, origin
+        self._state_file, self._saved_at = state_file, time.monotonic()
+        self.stem = stem = Stem(network, best_device())
+        with untouched(None, recipe.seed, stem.device):
+            self.learners = Learners(stem.body, classes, recipe, origin, stem.device)
+        fitting, validation = splits
+        self._planned = planned_samples(recipe, network, len(fitting))
         # Validation stays a small part of the work, however short the run.
-        count = max(self.schedule.planned_samples // 200, _FEWEST_VALIDATED)
-        self.validation = self.validation[:count]
-
-    def checkpoints(self) -> Iterator[Checkpoint]:
-        """Trains, and yields the averaged weights at a few points. A given model comes first."""
-        model, average = (Tempered(self._stem.body, learns) for learns in (True, False))
-        model.log_gain.requires_grad_(not self.is_fresh)
-        weights: list[Tensor] = list(model.parameters())
-        averaged: list[Tensor] = list(average.parameters())
-        optimiser, schedule = self._optimiser(model), self.schedule
-        progress, pending = Progress("Training", 1), list(_CHECKPOINTS)
+        self._validation = validation[: max(self._planned // 400, _FEWEST_VALIDATED)]
+        reach = threat.eps * (recipe.overshoot or 1) * (recipe.method.is_robust or recipe.cafe)
+        size, augment = batch_size(recipe, self._planned, len(fitting)), recipe.augment or ()
+        self._batches = Batches(
+            fitting, size, stem, replace(threat, eps=reach), augment, recipe.seed
+        )
+        self._phases = self.learners.phases(self._batches.each_epoch)
+        self._steps = self._model_steps = 0
+        self._validated: list[dict[str, Any]] = []
         # A new network has no features to lose. A given one copes at a third of a guess's loss.
-        bearable = math.inf if self.is_fresh else math.log(self.network.classes) / 3
-        if not self.is_fresh:
-            yield self._validate(average)
-        for batch in self._batches():
-            for group in optimiser.param_groups:
-                group["lr"] = group["peak"] * schedule.rate
-            loss = self.defence.loss(model, batch)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-            with torch.no_grad():
-                share = 1 / (1 + _AVERAGED_SHARE * schedule.steps)
-                torch._foreach_lerp_(averaged, weights, share)
-            self._require_finite(loss)
-            progress.advance(schedule.advance(loss.item() < bearable), f"(loss {loss.item():.3f})")
-            if schedule.done >= pending[0]:
+        self._bearable = math.inf if origin == "fresh" else math.log(classes) / 3
+
+    def run(self) -> tuple[Checkpoint, ...]:
+        """The averaged weights at a few points. A given model comes first."""
+        first, schedule = self._resume()
+        if self._origin in ("given", "robust") and not self._validated:
+            self._validate()
+        for place in range(first, len(self._phases)):
+            self._run_phase(place, schedule or self._schedule(self._phases[place]))
+            schedule = None
+        return tuple(self._checkpoint(**entry) for entry in self._validated)
+
+    def _schedule(self, phase: Phase) -> Schedule:
+        recipe = self._recipe
+        warm_up = (recipe.eps_warm_up or 0) * phase.warms_up
+        if not recipe.minutes:
+            return Schedule(self._planned * phase.epochs / self._batches.size, False, warm_up)
+        share = phase.epochs * phase.cost / sum(each.epochs * each.cost for each in self._phases)
+        return Schedule(60 * recipe.minutes * share, True, warm_up)
+
+    def _run_phase(self, place: int, schedule: Schedule) -> None:
+        phase, model, beta = self._phases[place], self.learners.model, self._recipe.beta or (0,)
+        weights, averaged = (list(m.state_dict().values()) for m in (model, self.learners.average))
+        progress = Progress(phase.title, 1)
+        progress.advance(schedule.done)
+        while (before := schedule.done) < 1:
+            along = before if phase.warms_up else 1
+            model.beta = float(np.interp(along, np.linspace(0, 1, len(beta)), beta))
+            with self._batches.numbered(self._steps, schedule.eps) as batch:
+                for optimiser, loss in zip(phase.optimisers, phase.losses(batch), strict=True):
+                    self._require_finite(loss)
+                    optimiser.step(loss, before)
+            self._steps += 1
+            progress.advance(schedule.advance(loss.item() < self._bearable), f"(loss {loss:.3f})")
+            if phase.checkpoints:
+                self._model_steps += 1
+                torch._foreach_lerp_(averaged, weights, 1 / (1 + _AVERAGED_SHARE * schedule.steps))
+            if any(before < point <= schedule.done for point in phase.checkpoints):
                 self._require_finite(*averaged)
-                yield self._validate(average)
-                if not (pending := [point for point in pending if point > schedule.done]):
-                    return
+                started = time.monotonic()
+                self._validate()
+                if schedule.is_timed and before < phase.checkpoints[0] and schedule.done < 1:
+                    # The last validation must fit into the time too.
+                    left = schedule.length - schedule.spent
+                    schedule.length -= min(time.monotonic() - started, left / 4)
+            if time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES:
+                self._save(place, schedule)
 
-    def _optimiser(self, model: Tempered) -> torch.optim.Optimizer:
-        rate = FRESH_RATE if self.is_fresh else FINE_TUNING_RATE
-        decay = min(self.schedule.batch_size / len(self.fitting) / _DECAY_EPOCHS, _FASTEST_DECAY)
-        groups = [{"params": model.log_gain, "peak": _GAIN_RATE, "weight_decay": 0.0}]
-        for tensor in model.body.parameters():
-            is_matrix = tensor.ndim > 1
-            size = max(tensor.detach().square().mean().sqrt().item(), 1e-8 if is_matrix else 0.05)
-            shrink = is_matrix * decay / (FRESH_RATE * size)
-            groups.append({"params": tensor, "peak": rate * size, "weight_decay": shrink})
-        return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-
-    def _batches(self) -> Iterator[Batch]:
-        x, y = torch.from_numpy(self.fitting.x), torch.from_numpy(self.fitting.y)
-        domain, size = self.threat.domain, self.schedule.batch_size
-        shifts = domain and domain.is_image and min(x.shape[2:]) >= _SMALLEST_SHIFTED
-        while True:
-            order = torch.randperm(len(y), generator=self._generator)
-            for rows in order[: len(y) // size * size].split(size):
-                samples = x.index_select(0, rows)
-                if shifts:
-                    samples = shifted(samples, self._generator)
-                eps = self.threat.eps * self.schedule.eps * self.defence.is_robust
-                samples, threat = self._stem(samples, replace(self.threat, eps=eps))
-                yield Batch(samples, y[rows], threat, self._generator)
-
-    def _validate(self, model: Tempered) -> Checkpoint:
-        clean = robust = 0
-        count, size = len(self.validation), max(self.schedule.batch_size, 128)
-        for start in range(0, count, size):
-            part = self.validation[start : start + size]
-            x, threat = self._stem(torch.from_numpy(part.x), self.threat)
-            y = torch.from_numpy(part.y)
-            correct = model(x).argmax(1) == y
+    def _validate(self) -> None:
+        model, device, count = self.learners.average, self.stem.device, len(self._validation)
+        generator, clean, robust = Generator(device).manual_seed(self._recipe.seed), 0, 0
+        for start in range(0, count, _VALIDATION_BATCH):
+            part = self._validation[start : start + _VALIDATION_BATCH]
+            x, threat = self.stem(torch.from_numpy(part.x).to(device), self._threat)
+            y = torch.from_numpy(part.y).to(device)
+            correct = model.head.labels(model.outputs(x)) == y
             clean += int(correct.sum())
             if threat.eps:
-                attacked = pgd(model, x, y, threat, steps=_VALIDATION_STEPS, seed=self.seed)
-                robust += int((correct & (model(attacked).argmax(1) == y)).sum())
-        return Checkpoint(
-            epochs=self.schedule.steps * self.schedule.batch_size / len(self.fitting),
-            clean_accuracy=clean / count,
-            robust_accuracy=robust / count if self.threat.eps else None,
-            samples=count,
-            network=model.scaled(self._stem.joined(model.body.to_network())),
+                holds = self.learners.defence.withstands(model, Batch(x, y, threat, generator))
+                robust += int((correct & holds).sum())
+        self._validated.append(
+            {
+                "epochs": self._model_steps * self._batches.size / self._batches.samples,
+                "clean_accuracy": clean / count,
+                "robust_accuracy": robust / count if self._threat.eps else None,
+                "weights": {name: tensor.clone() for name, tensor in model.state_dict().items()},
+            }
         )
+
+    def _checkpoint(self, weights: dict[str, Tensor], **figures: Any) -> Checkpoint:
+        model = self.learners.average
+        model.load_state_dict(weights)
+        network = model.head.decoding(self.stem.joined(model.to_network()))
+        return Checkpoint(**figures, samples=len(self._validation), network=network)
+
+    def _save(self, place: int, schedule: Schedule) -> None:
+        if self._state_file:
+            state = {
+                "phase": place,
+                "schedule": asdict(schedule),
+                "steps": [self._steps, self._model_steps],
+                "validated": self._validated,
+                "learners": self.learners.state_dict(),
+                "optimisers": [each.state() for each in self._phases[place].optimisers],
+            }
+            save_state(self._state_file, state)
+        self._saved_at = time.monotonic()
+
+    def _resume(self) -> tuple[int, Schedule | None]:
+        if not (self._state_file and self._state_file.exists()):
+            return 0, None
+        log.info("Resuming from %s.", self._state_file)
+        state = load_state(self._state_file)
+        (self._steps, self._model_steps), self._validated = state["steps"], state["validated"]
+        self.learners.load_state_dict(state["learners"])
+        optimisers = self._phases[state["phase"]].optimisers
+        for optimiser, saved in zip(optimisers, state["optimisers"], strict=True):
+            optimiser.restore(saved)
+        return state["phase"], Schedule(**state["schedule"])
 
     def _require_finite(self, *tensors: Tensor) -> None:
         if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
+            if self._state_file:
+                self._state_file.unlink(missing_ok=True)  # it could only lead here again
             raise CheckError(
-                f"training diverged at step {self.schedule.steps}: the loss or the weights are no "
-                "longer finite. Check the data's range and the model's --scale, --mean and --std"
+                f"training diverged at step {self._steps}: the loss or the weights are no longer "
+                "finite. Check --rate, the data's range and the model's --scale, --mean and --std"
             )
-
-
-def shifted(images: Tensor, generator: Generator) -> Tensor:
-    """Moves the first half of a batch, in place, by up to a pixel along each axis."""
-    count, (height, width) = len(images) // 2, images.shape[2:]
-    padded = nn.functional.pad(images[:count], (1, 1, 1, 1), mode="replicate")
-    down, across = torch.randint(3, (2, count), generator=generator)
-    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
-    images[:count] = windows[torch.arange(count), :, down, across]
-    return images

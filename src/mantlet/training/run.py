@@ -1,7 +1,7 @@
 """`train`: from data, and perhaps a model, to a robust network."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,15 @@ from mantlet.network.inputs import Numbers, Preprocessing
 from mantlet.output import check_file
 from mantlet.progress import log
 from mantlet.results import NOT_IN_JSON
-from mantlet.training.architectures import ACTIVATIONS, ARCHITECTURES, Design, without_standardiser
-from mantlet.training.defences import DEFENCES
+from mantlet.training.assembly import new_network, sized_for, with_head, without_standardiser
+from mantlet.training.defaults import completed, head_of
+from mantlet.training.heads import HEADS
 from mantlet.training.holdout import hold_out
-from mantlet.training.inputs import chosen, positive_eps, read_model
+from mantlet.training.inputs import positive_eps, read_model
+from mantlet.training.layers import deployable
 from mantlet.training.loop import Checkpoint, Trainer
-from mantlet.training.schedule import Budget, Schedule
+from mantlet.training.recipe import LAYER_SETTINGS, Recipe, option, read_recipe
+from mantlet.training.saved_state import state_path
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Training:
     defence: str
     eps: float | None
     seed: int
+    recipe: Mapping[str, Any]
+    """Every setting, mantlet's own choices included."""
     parameters: int
     samples: int
     """Learnt from. The validation samples come on top."""
@@ -43,102 +48,167 @@ class Training:
 
 
 def train(
-    data: Any,
+    data: Any = None,
     eps: float | str | None = None,
     out: str | Path | None = None,
     *,
+    recipe: str | Path | None = None,
+    **settings: Any,
+) -> Training:
+    """Trains a new network, or a copy of `from_model`, and writes it to `out` if that is given.
+
+    `settings` are the fields of `Recipe`, and `from_model`, `device`, `bounds`, `scale`, `mean`
+    and `std`. Arguments win over the TOML file `recipe`. Test data is never used.
+    """
+    return _train(**arguments(recipe, data=data, eps=eps, out=out, **settings))
+
+
+def arguments(recipe: str | Path | None, **given: Any) -> dict[str, Any]:
+    given = {name: value for name, value in given.items() if value is not None}
+    stored = {} if recipe is None else read_recipe(recipe)
+    if given.keys() & {"epochs", "minutes"}:
+        stored |= {"epochs": None, "minutes": None}
+    return stored | given
+
+
+def _train(
+    data: Any = None,
+    eps: float | str | None = None,
+    out: str | Path | None = None,
     from_model: Any = None,
-    arch: str | None = None,
-    widths: Sequence[int] | None = None,
-    activation: str | None = None,
-    defence: str = "adv",
-    epochs: float | None = None,
-    minutes: float | None = None,
+    device: str | None = None,
     bounds: Bounds = None,
     scale: float = 1.0,
     mean: Numbers = 0.0,
     std: Numbers = 1.0,
-    seed: int = 0,
+    **settings: Any,
 ) -> Training:
-    """Trains a new network, or a copy of `from_model`, and writes it to `out` if that is given.
-
-    Weights are chosen on a held-out part of the training data. Test data is never used.
-    """
-    budget = Budget(epochs, minutes)
-    if chosen("--defence", defence, DEFENCES).is_robust and eps is None:
-        raise InputError(f"--defence {defence} needs --eps; for plain training give --defence none")
-    if from_model is not None and (arch, widths, activation) != (None, None, None):
-        raise InputError("--from keeps the model's layers: drop --arch, --widths and --activation")
+    recipe = Recipe.of(settings)
+    needs_eps = recipe.method.is_robust or recipe.cafe
+    if data is None:
+        raise InputError("give --data, or a recipe that names it")
+    if needs_eps and eps is None:
+        raise InputError("robust training needs --eps; for plain training give --defence none")
+    if from_model is not None and device is not None:
+        raise InputError("--device sizes a new network, and --from keeps the model's: drop one")
     if out is not None:
-        check_file(out)
+        out = check_file(out)
     dataset = load_data(data, bounds=bounds)
-    read_eps = positive_eps if DEFENCES[defence].is_robust else parse_eps
-    radius = read_eps(0 if eps is None else eps, dataset.domain)
-    if from_model is None:
-        refuse_preprocessing(scale, mean, std)
-        network = new_network(
-            dataset, arch or "mlp", Design(widths, activation or "relu", seed=seed)
-        )
-    else:
-        network, dataset = read_model(from_model, dataset, scale=scale, mean=mean, std=std)
-    result = fit(network, dataset, radius, defence, budget, is_fresh=from_model is None, seed=seed)
+    radius = (positive_eps if needs_eps else parse_eps)(0 if eps is None else eps, dataset.domain)
+    job = Job.of(from_model, dataset, radius, recipe, device, scale=scale, mean=mean, std=std)
+    result = job.run(out)
     if out is not None:
         save(result.network, out)
+        job.forget(out)
     return result
 
 
-def refuse_preprocessing(scale: float, mean: Numbers, std: Numbers) -> None:
-    if not Preprocessing.of(scale, mean, std).changes_nothing:
-        raise InputError("--scale, --mean and --std describe a model of yours, and none was given")
+@dataclass(frozen=True)
+class Job:
+    """A run whose every choice is made and checked."""
 
+    start: Network
+    """As it is trained: with batch normalisation, and without a decoder."""
+    given: Network | None
+    dataset: Dataset
+    eps: float
+    recipe: Recipe
 
-def new_network(dataset: Dataset, arch: str, design: Design) -> Network:
-    chosen("--activation", design.activation, ACTIVATIONS)
-    return chosen("--arch", arch, ARCHITECTURES)(dataset, design)
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        dataset: Dataset,
+        eps: float,
+        recipe: Recipe,
+        device: str | None = None,
+        firmware: Mapping[str, Any] | None = None,
+        **preprocessing: Any,
+    ) -> "Job":
+        """A new network is sized for `device`, if one is named, under `compile`'s `firmware`."""
+        given = None
+        if model is not None:
+            for name in recipe.given().keys() & set(LAYER_SETTINGS):
+                raise InputError(f"--from keeps the model's layers: drop {option(name)}")
+            given, dataset = read_model(model, dataset, **preprocessing)
+        elif preprocessing and not Preprocessing.of(**preprocessing).changes_nothing:
+            raise InputError("--scale, --mean and --std describe your model, and none was given")
+        if len(np.unique(dataset.train.y)) < 2:
+            raise InputError("the training data has one class only, so there is nothing to learn")
+        if device and not given:
+            recipe, start = sized_for(device, dataset, eps, recipe, firmware or {})
+        else:
+            recipe = completed(recipe, dataset, eps, given)
+            start = with_head(given, recipe) if given else new_network(dataset, eps, recipe)
+        if not any(node.op.learned for node in start.nodes):
+            raise InputError("the model has no weights to train")
+        if recipe.augment and not dataset.domain.is_image:
+            raise InputError("--augment is for images")
+        if recipe.beta and recipe.head != "ecoc-vib":
+            raise InputError("--beta weighs the bottleneck of --head ecoc-vib")
+        if recipe.tradeoff is not None and not recipe.method.weight:
+            raise InputError("--tradeoff weighs a loss's second term, and this defence has none")
+        return cls(start, given, dataset, eps, recipe)
 
+    @property
+    def untrained(self) -> Network:
+        """The layers that will be exported."""
+        return HEADS[str(self.recipe.head)](self.classes).decoding(deployable(self.start))
 
-def fit(
-    network: Network,
-    dataset: Dataset,
-    eps: float,
-    defence: str,
-    budget: Budget,
-    *,
-    is_fresh: bool,
-    seed: int,
-) -> Training:
-    """`train`, for arguments that are already read."""
-    started, method = time.monotonic(), DEFENCES[defence]
-    if len(np.unique(dataset.train.y)) < 2:
-        raise InputError("the training data has one class only, so there is nothing to learn")
-    if not any(node.op.learned for node in network.nodes):
-        raise InputError("the model has no weights to train")
-    fitting, validation = hold_out(dataset.train)
-    log.info(
-        "Training on %s samples, with %s held out.", f"{len(fitting):,}", f"{len(validation):,}"
-    )
-    threat, schedule = Threat(eps, "linf", dataset.domain), Schedule(budget, network, len(fitting))
-    trainer = Trainer(network, fitting, validation, threat, method, schedule, is_fresh, seed)
-    checkpoints = tuple(trainer.checkpoints())
-    best = _best(checkpoints, method.is_robust, np.bincount(validation.y).max() / len(validation))
-    # Features keep their scaling: their units differ too much to share a learning rate later.
-    folds = is_fresh and dataset.domain.is_image
-    trained = without_standardiser(best.network) if folds else best.network
-    recipe = {"command": "train", "defence": defence, "eps": eps, "epochs": round(best.epochs, 3)}
-    origin = {} if is_fresh else {"from": network.provenance}
-    return Training(
-        defence=defence,
-        eps=eps or None,
-        seed=seed,
-        parameters=trained.parameters,
-        samples=len(fitting),
-        epochs=checkpoints[-1].epochs,
-        seconds=time.monotonic() - started,
-        given=None if is_fresh else checkpoints[0],
-        validation=best,
-        checkpoints=checkpoints,
-        network=replace(trained, provenance={**recipe, "seed": seed, **origin}),
-    )
+    def run(self, out: Path | None = None) -> Training:
+        """Keeps a state to resume from beside `out`, until `forget` is called."""
+        started, recipe, dataset, origin = time.monotonic(), self.recipe, self.dataset, self._origin
+        fitting, validation = splits = hold_out(dataset.train)
+        log.info("Training on %s samples, with %s held out.", *(f"{len(s):,}" for s in splits))
+        threat, state = Threat(self.eps, "linf", dataset.domain), out and self._state_file(out)
+        points = Trainer(self.start, self.classes, splits, threat, recipe, origin, state).run()
+        commonest = np.bincount(validation.y).max() / len(validation)
+        # With CAFE the earlier checkpoints compete too: it is kept only if it helps.
+        best = _best(points, recipe.method.is_robust or recipe.cafe, commonest)
+        # Features keep their scaling: their units differ too much to share a learning rate later.
+        folds = not self.given and dataset.domain.is_image
+        trained = without_standardiser(best.network) if folds else best.network
+        settings = recipe.described()
+        provenance = {"command": "train", **settings, "eps": self.eps}
+        provenance["epochs"] = round(best.epochs, 3)
+        if self.given:
+            provenance["from"] = self.given.provenance
+        return Training(
+            defence=settings["defence"],
+            eps=self.eps or None,
+            seed=recipe.seed,
+            recipe=settings,
+            parameters=trained.parameters,
+            samples=len(fitting),
+            epochs=points[-1].epochs,
+            seconds=time.monotonic() - started,
+            given=points[0] if self.given else None,
+            validation=best,
+            checkpoints=points,
+            network=replace(trained, provenance=provenance),
+        )
+
+    def forget(self, out: Path) -> None:
+        """For when the result is safely stored."""
+        self._state_file(out).unlink(missing_ok=True)
+
+    @property
+    def classes(self) -> int:
+        return self.given.classes if self.given else self.dataset.classes
+
+    @property
+    def _origin(self) -> str:
+        if not self.given:
+            return "fresh"
+        made = self.given.provenance
+        is_alike = (made.get("defence"), made.get("eps")) == (self.recipe.defence, self.eps)
+        return "robust" if is_alike and head_of(self.given) == self.recipe.head else "given"
+
+    def _state_file(self, out: Path) -> Path:
+        train, domain = self.dataset.train, self.dataset.domain
+        weights = [array for node in self.start.nodes for array in node.op.arrays().values()]
+        arrays: list[Any] = [*weights, train.x, train.y, domain.low, domain.high, domain.eps_unit]
+        return state_path(out, (self.recipe.described(), self.eps), arrays)
 
 
 def _best(checkpoints: Sequence[Checkpoint], is_robust: bool, commonest: float) -> Checkpoint:

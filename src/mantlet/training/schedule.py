@@ -1,69 +1,68 @@
-"""How long training runs, and its rates along the way."""
+"""How long training runs, and how eps grows on the way."""
 
 import math
 import time
 from dataclasses import dataclass
 
-from mantlet.errors import InputError
 from mantlet.network import Network
+from mantlet.training.recipe import Recipe
 
 # With no budget given, the first of these limits that is reached ends training.
 _MOST_EPOCHS = 200
-_MOST_SAMPLES = 2_500_000
-_MOST_MULTIPLICATIONS = 4e11
+_MOST_SAMPLES = 1_500_000
+_MOST_MULTIPLICATIONS = 4e12
 
-_LONGEST = 1_000_000
+_MULTIPLICATIONS_A_MINUTE = 6e11  # forward, in a typical run on two cores: it sizes batches only
 _STEPS_WANTED = 4000
-_BATCH_SIZES = 32, 512
-_RATE_WARM_UP = 0.05
-_FASTEST_EPS_WARM_UP, _SLOWEST_EPS_WARM_UP = 0.2, 0.7
+_BATCH_SIZES = 32, 256
+_SLOWEST_EPS_WARM_UP = 0.7
 
 
-@dataclass(frozen=True)
-class Budget:
-    epochs: float | None = None
-    minutes: float | None = None
+def planned_samples(recipe: Recipe, network: Network, samples: int) -> int:
+    """What the main phase learns from. Under a time budget this is a guess."""
+    each = max(network.multiplications, 1)
+    if recipe.minutes:
+        return math.ceil(recipe.minutes * min(_MULTIPLICATIONS_A_MINUTE / each, _MOST_SAMPLES))
+    affordable = min(_MOST_SAMPLES, _MOST_MULTIPLICATIONS / each)
+    return math.ceil(samples * (recipe.epochs or min(max(affordable / samples, 1), _MOST_EPOCHS)))
+
+
+def batch_size(recipe: Recipe, planned: int, samples: int) -> int:
+    size = 2 ** round(math.log2(planned / _STEPS_WANTED))
+    return int(min(recipe.batch_size or min(max(size, _BATCH_SIZES[0]), _BATCH_SIZES[1]), samples))
+
+
+@dataclass
+class Schedule:
+    """One phase. Everything follows `done`, the share of its steps, or of its seconds, spent."""
+
+    length: float
+    is_timed: bool
+    eps_warm_up: float
+    steps: int = 0
+    spent: float = 0.0
+    eps: float = 0.0
+    """As a share of the full eps."""
 
     def __post_init__(self) -> None:
-        if self.epochs is not None and self.minutes is not None:
-            raise InputError("give --epochs or --minutes, not both")
-        for name, value in vars(self).items():
-            if value is not None and not 0 < value <= _LONGEST:
-                raise InputError(f"--{name} must be above 0 and at most {_LONGEST:,}, not {value}")
+        self._clock = time.monotonic()
+        if not self.eps_warm_up:
+            self.eps = 1.0
 
-
-class Schedule:
-    """Everything follows `done`, the share of the budget spent, in steps or in time."""
-
-    def __init__(self, budget: Budget, network: Network, samples: int) -> None:
-        affordable = min(_MOST_SAMPLES, _MOST_MULTIPLICATIONS / max(network.multiplications, 1))
-        epochs = budget.epochs or min(max(affordable / samples, 1), _MOST_EPOCHS)
-        self.planned_samples = math.ceil(epochs * samples)
-        size = 2 ** round(math.log2(self.planned_samples / _STEPS_WANTED))
-        self.batch_size = int(min(max(size, _BATCH_SIZES[0]), _BATCH_SIZES[1], samples))
-        self.steps = 0
-        self.done = 0.0
-        self.eps = 0.0
-        """As a share of the full eps."""
-        self._seconds = budget.minutes and 60 * budget.minutes
-        self._started = time.monotonic()
+    @property
+    def done(self) -> float:
+        return min(self.spent / self.length, 1.0)
 
     def advance(self, is_coping: bool) -> float:
-        """Counts one step, and returns the share of the budget that it took.
+        """Counts one step, and returns the share of the phase that it took.
 
         Eps grows slowly unless the model copes: an attack that always wins leaves a constant model.
         """
+        before, now = self.done, time.monotonic()
         self.steps += 1
-        before = self.done
-        if self._seconds:
-            self.done = (time.monotonic() - self._started) / self._seconds
-        else:
-            self.done = self.steps * self.batch_size / self.planned_samples
-        faster = self.eps + is_coping * (self.done - before) / _FASTEST_EPS_WARM_UP
-        self.eps = min(max(faster, (self.done / _SLOWEST_EPS_WARM_UP) ** 2), 1)
+        self.spent += now - self._clock if self.is_timed else 1
+        self._clock = now
+        if self.eps < 1:
+            faster = self.eps + is_coping * (self.done - before) / self.eps_warm_up
+            self.eps = min(max(faster, (self.done / _SLOWEST_EPS_WARM_UP) ** 2), 1)
         return self.done - before
-
-    @property
-    def rate(self) -> float:
-        """As a share of the peak: up quickly, then straight down to zero."""
-        return min(0.05 + self.done / _RATE_WARM_UP, (1 - self.done) / (1 - _RATE_WARM_UP))
