@@ -7,6 +7,7 @@ from typing import Any
 from mantlet.network import INPUT, Guarded, Network, Node
 from mantlet.network.graph import needed
 from mantlet.network.onnx_writer import part_to_onnx
+from mantlet.network.ops import Shape
 from mantlet.network.runner import open_session
 
 Values = Mapping[str, Any]
@@ -16,8 +17,8 @@ Engine = Callable[["Piece"], Callable[[Values], Values]]
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    whole: Network
     nodes: tuple[Node, ...]
+    shapes: dict[str, Shape]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -56,14 +57,15 @@ def _piece(whole: Network, nodes: Sequence[Node]) -> Piece:
     own = {node.name for node in nodes}
     wanted = _read(node for node in whole.nodes if node.name not in own)
     inputs = tuple(name for name in _read(nodes) if name not in own)
-    return Piece(whole, tuple(nodes), inputs, tuple(n.name for n in nodes if n.name in wanted))
+    outputs = tuple(node.name for node in nodes if node.name in wanted)
+    return Piece(tuple(nodes), whole.shapes, inputs, outputs)
 
 
 def on_onnxruntime(piece: Piece) -> Callable[[Values], Values]:
     """On one thread, and without Python's lock."""
     if not piece.nodes:
         return lambda values: {}
-    model = part_to_onnx(piece.nodes, piece.whole.shapes, piece.inputs, piece.outputs)
+    model = part_to_onnx(piece.nodes, piece.shapes, piece.inputs, piece.outputs)
     session = open_session(model.SerializeToString(), threads=1)
     inputs, outputs = piece.inputs, list(piece.outputs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -125,7 +126,7 @@ def _from_proto(model: ModelProto, dataset: Dataset | None, preprocessing: dict)
     graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
     if MARK not in metadata or FLAG not in [output.name for output in graph.output]:
         return None
-    names = read_network(model, dataset, **preprocessing).class_names
+    first = copy.deepcopy(graph.output[0])
     try:
         with blaming("its flag is not a threshold on the highest of its alarms"):
             alarms, threshold = _alarms(graph)
@@ -137,8 +138,15 @@ def _from_proto(model: ModelProto, dataset: Dataset | None, preprocessing: dict)
         helper.set_model_props(model, {k: v for k, v in metadata.items() if k != CLASS_NAMES})
         joint = read_network(model, dataset, **preprocessing)
     except InputError as error:
+        graph.output[0].CopyFrom(first)
+        read_network(model, dataset, **preprocessing)  # raises if the fault is the classifier's
         raise InputError(f"its detector cannot be read ({error}): run guard on it again") from error
-    return Guarded(replace(joint, class_names=names))
+    with blaming("its class names are damaged"):
+        names = tuple(map(str, json.loads(metadata.get(CLASS_NAMES, "[]")))) or None
+    classifier = replace(Guarded(joint).classifier, class_names=names)
+    if names and len(names) != classifier.classes:
+        raise InputError(f"it names {len(names)} classes and has {classifier.classes}")
+    return Guarded(replace(joint, class_names=read_network(classifier, dataset).class_names))
 
 
 def _alarms(graph: Any) -> tuple[list[str], str]:
