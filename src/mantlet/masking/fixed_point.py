@@ -49,13 +49,16 @@ class FixedPoint:
         self.program = program
         self.layer = "input"
         """What new steps are named after."""
+        self.bits = ACTIVATION_BITS
+        """Of a value whose reader asks for no width of its own."""
 
     def apply(self, gadget: Gadget, *tensors: int) -> int:
         size, starts = self.program.sizes[tensors[0]], (0,) * len(tensors)
         return self.program.append(Elementwise(self.layer, tensors, gadget, size, starts))
 
-    def stored(self, value: Value, bits: int = ACTIVATION_BITS) -> Stored:
+    def stored(self, value: Value, bits: int | None = None) -> Stored:
         """The value as integers of about `bits` bits."""
+        bits = bits or self.bits
         if isinstance(value, Pending):
             return self._settle(value, bits)
         low, high = self.program.bounds[value.tensor]

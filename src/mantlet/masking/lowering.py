@@ -14,7 +14,7 @@ from mantlet.masking.approximations import Approximation, Curve
 from mantlet.masking.coding import InputCoding
 from mantlet.masking.curves import approximate
 from mantlet.masking.decisions import Margin, Ranking, any_of, is_positive, with_margins
-from mantlet.masking.fixed_point import TERM_BITS, FixedPoint, bits_for_fan_in
+from mantlet.masking.fixed_point import ACTIVATION_BITS, TERM_BITS, FixedPoint, bits_for_fan_in
 from mantlet.masking.gadgets import Sum
 from mantlet.masking.program import Axis, Grid, Pool, Program
 from mantlet.masking.values import (
@@ -32,6 +32,9 @@ from mantlet.network import Guarded, ops
 from mantlet.network.graph import INPUT, Network, Node
 
 Model = Network | Guarded
+
+_DETECTOR_BITS = 14
+"""A distance is the small difference of large sums."""
 
 CURVES: dict[type[ops.Op], Callable[[Any], Curve]] = {
     ops.Sigmoid: lambda _: approximations.SIGMOID,
@@ -79,8 +82,10 @@ def lower(
     lowering.seen.update(seen)
     values: dict[str, Value] = {INPUT: Stored(0, coding.order, coding.step, coding.offset)}
     uses, (nodes, logits, alarms), bits = whole(model).uses, _schedule(model), []
+    detector = set(model.detector if isinstance(model, Guarded) else ())
     try:
         for node in nodes:
+            lowering.bits = _DETECTOR_BITS if node in detector else ACTIVATION_BITS
             value = _RULES[type(node.op)](lowering, node, *(values[name] for name in node.inputs))
             if node.name == logits:
                 ranking = lowering.rankings[logits] = Ranking(lowering, value)

@@ -1,18 +1,21 @@
 """`harden` and `demo`: every stage in order, into one folder that appears whole or not at all."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mantlet import masking
 from mantlet.data import Bounds, demo_digits, load_data
 from mantlet.detection import FALSE_ALARMS, check_false_alarms, guard
+from mantlet.detection.graph import Detector, attach
 from mantlet.evaluation import evaluate
 from mantlet.masking.integer_model import loss_limit
 from mantlet.masking.plan import Options
 from mantlet.masking.sources import HOST_SOURCES
-from mantlet.network import save
+from mantlet.network import Guarded, Network, ops, save
 from mantlet.network.inputs import Numbers
 from mantlet.output import check_folder, new_folder
 from mantlet.pipeline.origin import Origin, command_line, name_of
@@ -27,7 +30,7 @@ from mantlet.training.run import Job
 
 DEMO_EPS = 0.1
 _DEMO_EPOCHS = 30
-_SWEPT_SAMPLES = 100, 500
+_SWEPT_SAMPLES = 100, 250
 
 
 def harden(
@@ -51,7 +54,7 @@ def harden(
     std: Numbers = 1.0,
     seed: int = 0,
 ) -> Hardening:
-    """Trains, compiles, evaluates, guards and leak-tests a model, and writes it all to `out`.
+    """Trains, guards, compiles, evaluates and leak-tests a model, and writes it all to `out`.
 
     Without `model` it trains a new network that fits `device`, by default an STM32F407. A leak
     raises nothing: see `leakage.leaks` in the result.
@@ -105,21 +108,26 @@ class _Job:
             network = training.network
             save(network, folder / "model.onnx")
 
-            log.info("[2/5] Compiling to masked firmware")
-            integer = masking.quantise(network, dataset, max_loss=self.max_loss)
+            log.info("[2/5] Fitting the detector")
+            fitting: dict[str, Any] = {"device": self.device, "firmware": self.options}
+            guarded = guard(
+                network, dataset, eps, false_alarms=self.false_alarms, seed=seed, **fitting
+            )
+            save(guarded.model, folder / "guarded.onnx")
+
+            log.info("[3/5] Compiling to masked firmware")
+            integer = masking.quantise(guarded.guarded, dataset, max_loss=self.max_loss)
             build = partial(masking.build, **self.options)
             host = build(model=integer, out=folder / "firmware/host", target="host")
             built = build(model=integer, out=folder / firmware, target=target, device=self.device)
 
-            log.info("[3/5] Attacking the compiled model")
-            attack = partial(evaluate, network, dataset, eps, compiled=integer, seed=seed)
+            log.info("[4/5] Attacking the compiled model")
+            attack = partial(evaluate, data=dataset, eps=eps, seed=seed)
+            evaluation = attack(guarded.guarded, compiled=integer)
             # A sweep costs four times as much a sample.
-            swept = min(max(len(dataset.test) // 2, _SWEPT_SAMPLES[0]), _SWEPT_SAMPLES[1])
-            evaluation, sweep = attack(), attack(limit=swept, curve=True)
-
-            log.info("[4/5] Fitting the detector")
-            guarded = guard(network, dataset, eps, false_alarms=self.false_alarms, seed=seed)
-            save(guarded.model, folder / "guarded.onnx")
+            swept = min(max(len(dataset.test) // 4, _SWEPT_SAMPLES[0]), _SWEPT_SAMPLES[1])
+            labels_only = replace(integer, read_source=lambda: network)
+            sweep = attack(network, compiled=labels_only, limit=swept, curve=True)
 
             log.info("[5/5] Testing the firmware for leaks")
             tested = leakage(folder / firmware, self.traces, seed=seed)
@@ -148,5 +156,12 @@ class _Job:
         check_false_alarms(self.false_alarms, len(dataset.train))
         dataset.test  # noqa: B018 (a damaged file shows only when it is decoded)
         target = masking.find_device(self.device).target if self.device else "cortex-m4"
-        masking.footprint(network, target, self.device, dataset.domain, **self.options)
+        least = _with_least_detector(network)
+        masking.footprint(least, target, self.device, dataset.domain, **self.options)
         return target
+
+
+def _with_least_detector(network: Network) -> Guarded:
+    """Every guard has at least the margin between the two best scores."""
+    logits, gap = network.nodes[-1].name, np.array([-1.0, 1.0])
+    return attach(network, [Detector("", (), lambda e: e.chain(logits, ops.Largest(2)), gap)])

@@ -10,7 +10,7 @@ from typing import Any
 from mantlet import masking
 from mantlet.data import Bounds, Domain, load_data
 from mantlet.errors import InputError
-from mantlet.network import Network, read_network
+from mantlet.network import Guarded, Network, read_guarded, read_network
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ def inspect(model: Any, data: Any = None, *, bounds: Bounds = None) -> Inspectio
         )
     else:
         network = read_network(model, dataset)
-        stages = _of_model(network, dataset.domain if dataset else None)
+        stages = _of_model(
+            network, read_guarded(model, dataset), dataset.domain if dataset else None
+        )
     return Inspection(
         input_shape=network.input_shape,
         classes=network.classes,
@@ -65,27 +67,35 @@ def inspect(model: Any, data: Any = None, *, bounds: Bounds = None) -> Inspectio
     )
 
 
-def _of_model(network: Network, domain: Domain | None) -> dict[str, str]:
+def _of_model(network: Network, guarded: Guarded | None, domain: Domain | None) -> dict[str, str]:
     learns = any(node.op.learned for node in network.nodes)
     stages = {
         "predict": "yes",
         "evaluate": "yes",
         "train": "yes, with --from" if learns else "no: it has no weights",
-        "guard": "yes, and it is guarded already" if "guard" in network.provenance else "yes",
+        "guard": "yes, and it is guarded already" if guarded else "yes",
     }
+    stages["compile"] = _of_compiling(guarded or network, domain)
+    # `harden` fits a detector of its own.
+    if (_of_compiling(network, domain) if guarded else stages["compile"]).startswith("no"):
+        return stages | {"harden": "no: it does not compile"}
+    return stages | {"harden": "yes" if learns else stages["train"]}
+
+
+def _of_compiling(model: Network | Guarded, domain: Domain | None) -> str:
     try:
-        needs = masking.footprint(network, "cortex-m4", None, domain)
+        needs = masking.footprint(model, "cortex-m4", None, domain)
     except InputError as error:
-        return stages | {"compile": f"no: {error}", "harden": "no: it does not compile"}
+        return f"no: {error}"
     ram, flash = (math.ceil(size / 1024) for size in (needs.ram_bytes, needs.flash_bytes))
-    size = f"masked, at most {ram:,} KB of RAM and {flash:,} KB of flash on a Cortex-M4"
-    return stages | {"compile": f"yes: {size}", "harden": "yes" if learns else stages["train"]}
+    return f"yes: masked, at most {ram:,} KB of RAM and {flash:,} KB of flash on a Cortex-M4"
 
 
 def _of_build(firmware: masking.Firmware) -> dict[str, str]:
     kind = "a masked" if firmware.masked else "an unmasked"
     return {
-        "predict": f"yes, with the integer model of {kind} {firmware.target} build",
+        "predict": f"yes, with the integer model of {kind} {firmware.target} build"
+        + ", and its flag" * firmware.guarded,
         "evaluate": "yes",
         "leakage": "no: it needs a Cortex-M build" if firmware.target == "host" else "yes",
     }
