@@ -121,6 +121,7 @@ def test_int8_predicts_as_onnxruntime_does(form, per_channel, float_model, tmp_p
     assert "Affine" not in kinds(network) and "Softmax" not in kinds(network)
     scores.square().sum().backward()
     assert x.grad.flatten(1).any(1).all()
+    assert kinds(read_network(to_onnx(network))) == kinds(network)
 
 
 W = noise(12, 4)

@@ -14,7 +14,11 @@ import numpy as np
 from mantlet.network import ops
 from mantlet.network.graph import INPUT, Network, Node, needed
 from mantlet.network.readers.value import compact
-from mantlet.network.spelt_out import spelt_out_activation, spelt_out_rounding
+from mantlet.network.spelt_out import (
+    spelt_out_activation,
+    spelt_out_dynamic_rounding,
+    spelt_out_rounding,
+)
 
 _SELECTING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Take, ops.MaxPool)
 
@@ -47,7 +51,9 @@ Rule = Callable[[Graph, Any], Node | str | None]
 
 def simplify(network: Network) -> Network:
     # Patterns first, while their constants are still where the exporter put them.
-    network = _sweep(network, [spelt_out_rounding, spelt_out_activation])
+    network = _sweep(
+        network, [spelt_out_rounding, spelt_out_dynamic_rounding, spelt_out_activation]
+    )
     network = _sweep(network, [_nothing, _repeat, _into_previous, _past_selection])
     later = [_into_next, _flatten_order, _padding, _rounded_twice, _dense_of_one]
     network = _sweep(network, [_nothing, _repeat, _into_previous, *later])

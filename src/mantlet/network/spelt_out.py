@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mantlet.network import ops
-from mantlet.network.graph import Node
+from mantlet.network.graph import INPUT, Network, Node, needed
 from mantlet.network.readers.functions import UNLIMITED
+from mantlet.network.runner import Runner
 
 if TYPE_CHECKING:
     from mantlet.network.simplify import Graph
@@ -94,6 +95,32 @@ def spelt_out_rounding(graph: Graph, node: Node) -> Node | None:
     if not np.allclose(scale * divide.op.scale * (exact.gain if exact else 1), 1, 1e-6, 0):
         return None
     return replace(node, op=ops.Quantize(scale, int(low), int(high), exact), inputs=divide.inputs)
+
+
+def spelt_out_dynamic_rounding(graph: Graph, node: Node) -> Node | None:
+    """How `DynamicQuantize` is written to a file: found by its rounding, and confirmed by a run."""
+    steps = node if isinstance(node.op, ops.Mul) else None
+    for place in 0, -1, 0, 0, -1:  # back through a minimum, which is read as a - relu(a - b)
+        steps = steps and graph.nodes.get(steps.inputs[place])
+    divide = graph.parent(_rounding_before(graph, steps), ops.Mul)
+    if not divide or graph.shapes[source := divide.inputs[0]] != node.shape:
+        return None
+    known = {source}
+    inner = []
+    for other in (*graph.nodes.values(), node):
+        if known.issuperset(other.inputs):
+            known.add(other.name)
+            inputs = tuple(INPUT if name == source else name for name in other.inputs)
+            inner.append(replace(other, inputs=inputs))
+    if node.name not in known:
+        return None
+    x = np.random.default_rng(0).normal(0.5, 1, (8, *node.shape))
+    found = Runner(Network(node.shape, needed(inner, [node.name])))(x)
+    for op in ops.DynamicQuantize(), ops.DynamicQuantize(symmetric=True):
+        alone = Network(node.shape, (replace(node, op=op, inputs=(INPUT,)),))
+        if np.isclose(found, Runner(alone)(x), atol=1e-5).mean() > 0.99:  # ties may fall either way
+            return replace(node, op=op, inputs=(source,))
+    return None
 
 
 def _rounding_before(graph: Graph, node: Node | None) -> Any:
