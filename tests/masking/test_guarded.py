@@ -98,15 +98,26 @@ def test_the_margin_is_that_of_the_integer_scores(classes):
     assert gaps[flagged].max() <= 1.005 * gaps[~flagged].min()
 
 
-def test_the_flags_too_choose_the_polynomial_and_can_fail_the_build():
-    model, data = guarded(margin, activation=ops.Sigmoid)
-    # No label is right, so no polynomial can lose accuracy.
+def judged_by_flags_alone(activation):
+    """No label is right, so no accuracy can be lost."""
+    model, data = guarded(margin, activation=activation)
     unlabelled = dataclasses.replace(data.train, y=np.full(len(data.train), -1))
-    data = dataclasses.replace(data, read_train=lambda: unlabelled)
+    return model, dataclasses.replace(data, read_train=lambda: unlabelled)
+
+
+def test_the_flags_too_choose_the_polynomial_and_can_fail_the_build():
+    model, data = judged_by_flags_alone(ops.Sigmoid)
     assert quantise(model.classifier, data, max_loss=1.5).approximation == "chebyshev-1"
     assert quantise(model, data, max_loss=1.5).fidelity.flag_disagreement <= 0.015
     with pytest.raises(CheckError, match="of the flags"):
         quantise(model, data, approximation="chebyshev-1", max_loss=1.5)
+
+
+def test_an_int8_model_keeps_its_rate_of_flags_and_says_that_single_ones_differ(caplog):
+    model, data = judged_by_flags_alone(lambda: ops.Quantize(0.25, -20, 20))
+    fidelity = quantise(model, data, max_loss=2).fidelity
+    assert abs(fidelity.flag_gain) <= 0.02 < fidelity.flag_disagreement
+    assert "flag is not the model's" in caplog.text
 
 
 def test_a_detector_with_no_masked_form_is_refused():
@@ -158,6 +169,13 @@ def test_a_guarded_file_compiles_for_the_host_and_opens_again(tmp_path):
     np.testing.assert_array_equal(opened.guarded.flags(x), model.flags(x))
     result = mantlet.predict(tmp_path / "out", (x, np.arange(len(x)) % 5))
     assert result.flags.tolist() == np.array(flags)[result.index].tolist()
+
+
+def test_inspect_counts_the_detector_and_names_one_that_cannot_be_masked(tmp_path):
+    for detector, answer in (margin, "yes"), (exponential, "no"):
+        save(guarded(detector)[0].to_onnx(), tmp_path / "guarded.onnx")
+        stages = mantlet.inspect(tmp_path / "guarded.onnx").stages
+        assert stages["compile"].startswith(answer) and stages["harden"] == "yes"
 
 
 def test_the_example_checks_a_raised_flag_without_a_warning(tmp_path, tool):

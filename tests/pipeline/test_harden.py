@@ -15,9 +15,11 @@ import mantlet
 from mantlet.cli import run
 from mantlet.data import demo_digits
 from mantlet.errors import InputError
+from mantlet.masking import footprint
 from mantlet.output import file_hash
 from mantlet.pipeline import hardening
 from mantlet.report import judge, render
+from tests.masking.networks import network_and_data
 from tests.training.helper import accuracy_under_foolbox
 
 HOSTILE = "<script>alert(1)</script>\x1b[31m[bold]{{7*7}}"
@@ -45,6 +47,8 @@ def test_the_demo_is_robust_on_the_real_test_set(demo, shared):
     clean, robust = accuracy_under_foolbox(network, mnist, 0.1)
     assert clean > 0.9
     assert robust > 0.6
+    first = mantlet.evaluate(out / "firmware/host", mnist, 0.1, effort="quick", limit=300)
+    assert first.robust_accuracy > 0.6  # unlike foolbox, it sees through an input threshold
     assert mantlet.predict(out / "firmware/host", mnist).accuracy == pytest.approx(clean, abs=0.003)
 
 
@@ -76,6 +80,7 @@ def test_the_report_describes_the_files_beside_it(demo):
     np.testing.assert_allclose(plain[0], guarded[0], atol=1e-5)
     assert report["guard"]["false_alarms"] == guarded[2].mean()
     np.testing.assert_array_equal(mantlet.predict(out / "guarded.onnx", digits).flags, guarded[2])
+    assert report["firmware"]["guarded"] and np.mean(shipped.flags == guarded[2]) >= 0.99
 
 
 class Page(HTMLParser):
@@ -190,7 +195,7 @@ def test_a_scikit_learn_model_on_features_passes_every_stage(wine, tmp_path, cap
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr(hardening, "fit", lambda *_, **__: pytest.fail("training started"))
+    monkeypatch.setattr(hardening.Job, "run", lambda *_, **__: pytest.fail("training started"))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +227,13 @@ def test_a_users_file_in_the_way_stops_it_before_training(no_training, tmp_path,
     with pytest.raises(InputError, match="did not write it"):
         mantlet.demo(tmp_path)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_device_with_no_room_for_a_detector_stops_it_before_training(no_training, tmp_path):
+    network, data = network_and_data("tiny")
+    flash = footprint(network, "cortex-m4", None).flash_bytes
+    with pytest.raises(InputError, match="of flash"):
+        mantlet.harden(network, data=data, eps=0.1, out=tmp_path, device=f"ram=64K,flash={flash}")
 
 
 def test_cut_test_data_stops_it_before_training(no_training, shared, tmp_path):

@@ -19,7 +19,7 @@ from mantlet.masking.values import Span
 from mantlet.network import Guarded, ops
 from mantlet.network.graph import INPUT, Network
 from mantlet.network.runner import Runner, as_batch
-from mantlet.progress import Progress
+from mantlet.progress import Progress, log
 
 _CALIBRATION_SAMPLES = 2_000
 _CHECK_SAMPLES = 60_000
@@ -28,6 +28,7 @@ _CHECK_MULTIPLICATIONS = 1e11
 _ROUND = 2_000
 _EXAMPLES = 4
 _FEW_CODES = 1_000
+_ROUNDING = ops.Quantize, ops.DynamicQuantize
 _CONFIDENCE = 1.645
 """Standard errors, for 95% on one side."""
 _FLAG_LIMIT = 0.01
@@ -47,6 +48,8 @@ class Fidelity:
     """The standard error of `loss`."""
     flag_disagreement: float | None = None
     """The share of samples that only one of the two flags; None without a guard."""
+    flag_gain: float | None = None
+    """The share that the integer model flags, less the float model's."""
 
     @property
     def loss(self) -> float:
@@ -119,7 +122,7 @@ def quantise(
     Failing that, the most accurate one, unless even that loses more than the limit. `max_loss` is
     in points of accuracy: by default 0.1 for one hidden dense layer, and 0.3 for anything deeper.
     A guard's flags are held in the same way to a limit of 1% of the samples, or to `max_loss` if
-    that is more.
+    that is more. For an int8 model that limit is on the change in the share that is flagged.
     """
     require_supported(whole(model))
     limit = loss_limit(classifier_of(model), max_loss)
@@ -135,6 +138,8 @@ def quantise(
         if is_good:
             break
     check.require_limits(fidelity)
+    if (differing := fidelity.flag_disagreement or 0) > _FLAG_LIMIT:
+        log.warning("The firmware's flag is not the model's on %.1f%% of samples.", 100 * differing)
     chosen = str(candidate) if has_curves(graph) else None
     examples = coding.flat(check.examples())
     return IntegerModel(
@@ -184,6 +189,7 @@ class _Check:
         self._order = np.random.default_rng(0).permutation(len(train))[:_CHECK_SAMPLES]
         self._affordable = _CHECK_MULTIPLICATIONS / max(whole(model).multiplications, 1)
         self._limit, self._classes = limit, classifier_of(model).classes
+        self._rounds = any(isinstance(n.op, _ROUNDING) for n in whole(model).nodes)
         self._floats = np.empty((0, 2), np.int64)
         """A label and a flag for each sample, as far as any run has come."""
 
@@ -214,7 +220,7 @@ class _Check:
         return fidelity, False
 
     def require_limits(self, fidelity: Fidelity) -> None:
-        for fault, share, _, limit in self._figures(fidelity):
+        for fault, share, _, limit in reversed(self._figures(fidelity)):
             # In a small data set one sample may weigh more than the limit, and it proves nothing.
             if share > max(limit, 1.5 / fidelity.samples):
                 raise CheckError(
@@ -240,7 +246,13 @@ class _Check:
         if (share := fidelity.flag_disagreement) is not None:
             doubt = _CONFIDENCE * _standard_error(share * fidelity.samples, fidelity.samples)
             limit = max(self._limit, _FLAG_LIMIT)
-            figures.append(_Figure("changes {:.2f}% of the flags", share, doubt, limit))
+            fault = "changes {:.2f}% of the flags"
+            if self._rounds:  # one step that differs spreads, and turns close calls both ways
+                fault, share = (
+                    "moves the false alarms by {:.2f} points",
+                    abs(fidelity.flag_gain or 0),
+                )
+            figures.append(_Figure(fault, share, doubt, limit))
         return figures
 
     def examples(self) -> NDArray:
@@ -256,7 +268,8 @@ class _Check:
         error = _standard_error(int(np.sum(before != after)), count)
         labels, flags = (integers != floats).mean(0).tolist()
         accuracies = float(before.mean()), float(after.mean())
-        return Fidelity(count, *accuracies, labels, error, flags if is_guarded else None)
+        gain = float(np.mean(integers[:, 1] - floats[:, 1]))
+        return Fidelity(count, *accuracies, labels, error, *((flags, gain) if is_guarded else ()))
 
 
 def _extended(answers: NDArray, scores: NDArray, alarms: NDArray) -> NDArray:
