@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 
 test:
 	$(MAKE) --no-print-directory -j 2 lint programs
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -29,3 +29,8 @@ def tool():
         return name
 
     return find
+
+
+def pytest_collection_modifyitems(items):
+    """The demo is the longest job. It starts first, so that no worker waits for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_harden.py")
