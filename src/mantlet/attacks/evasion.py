@@ -11,28 +11,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mantlet.attacks.loop import Walker
+from mantlet.attacks.loop import Walker, copy_rows
 from mantlet.attacks.losses import margin, rival_scores, score_of
-from mantlet.attacks.threat import Ball, Region, unit_rows
+from mantlet.attacks.threat import Ball, Region, per_row, unit_rows
 
 _SLACK = 0.1  # an alarm is pushed this far below zero, so that rounding does not bring it back
 _GROWTH = 1.4
-_MEMORY = 0.7
 _WEIGHTS = 1e-3, 1e4
-_LONGEST_MOVE = 3  # of one feature, in multiples of the typical move
+_BETAS = 0.7, 0.95
+_LEAP = 0.5  # in an alarm, from one step to the next
+_RECOVERY = 1.08
 
 
 class Gait(NamedTuple):
     size: float
-    """The first step, as a share of eps."""
+    """The longest step, as a share of eps."""
     blur: bool = False
     """Keeps to grey, smooth changes of an image, which look least like noise."""
 
 
 class Evading(Walker):
-    """For a model that gives `rivals` scores first and `alarms` last. Goals are (label, target).
+    """Adam, for a model that gives `rivals` scores first and `alarms` last.
 
-    Its steps follow the gradient itself. Signs of it would leave noise on every feature.
+    Goals are (label, target). Adam's steps are short for the features that the detector watches
+    closely. A step that makes an alarm leap is taken back and halved: a detector in full cry is
+    saturated, and has no gradient to follow out again.
     """
 
     def __init__(
@@ -41,7 +44,9 @@ class Evading(Walker):
         super().__init__(region, start, steps)
         self.gait, self.rivals = gait, rivals
         self.weights = start.new_ones(len(start), alarms)
-        self.mean = torch.zeros_like(start)
+        self.mean, self.square = torch.zeros_like(start), torch.zeros_like(start)
+        self.size = torch.full_like(self.best_loss, gait.size)
+        self.foothold, self.loudness = start.clone(), torch.full_like(self.best_loss, torch.inf)
 
     def loss(self, scores: Tensor, goal: Tensor) -> Tensor:
         """The target's lead over every other class, less the weighted alarms."""
@@ -54,16 +59,25 @@ class Evading(Walker):
         in_the_way = self.fooled[:, None] & (self.alarms > -_SLACK / 2)
         growth = torch.where(in_the_way, _GROWTH, _GROWTH**-0.5)
         self.weights = (self.weights * growth).clamp_(*_WEIGHTS)
+        loudness = self.alarms.amax(1).relu()
+        holds = loudness <= self.loudness + _LEAP
+        copy_rows(self.foothold, self.point, holds)
+        self.loudness = loudness.where(holds, self.loudness)
+        self.size = (self.size * torch.where(holds, _RECOVERY, 0.5)).clamp_(max=self.gait.size)
+        size = self.size * (1.05 + math.cos(math.pi * step / self.steps)) / 2
+        move = self._direction(step, gradient).mul_(self.region.radius)
+        return self.region.project(self.foothold.addcmul(move, per_row(size, move)))
+
+    def _direction(self, step: int, gradient: Tensor) -> Tensor:
         if self.gait.blur and gradient.ndim == 4:
             gradient = _blurred(gradient)
-        region, point = self.region, self.point
-        blocked = torch.where(gradient > 0, point >= region.high, point <= region.low)
-        self.mean.lerp_(unit_rows(gradient.masked_fill_(blocked, 0) * region.radius), 1 - _MEMORY)
-        direction = unit_rows(self.mean)
-        if not isinstance(region, Ball):
-            direction.mul_(math.sqrt(point[0].numel())).clamp_(-_LONGEST_MOVE, _LONGEST_MOVE)
-        size = self.gait.size * (1.05 + math.cos(math.pi * step / self.steps)) / 2
-        return region.project(point.addcmul(direction, region.radius, value=size))
+        gradient = unit_rows(gradient * self.region.radius)
+        self.mean.lerp_(gradient, 1 - _BETAS[0])
+        if isinstance(self.region, Ball):
+            return unit_rows(self.mean)
+        self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
+        first, second = (1 - beta ** (step + 1) for beta in _BETAS)
+        return self.mean * (math.sqrt(second) / first) / self.square.sqrt().add_(1e-12)
 
 
 def _blurred(x: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ EFFORTS: dict[str, Effort] = {
         square=Budget(0.03, 600, 2),
         fab=None,
         blind_queries=5000,
-        evasion=Budget(1, 100, 7),
+        evasion=Budget(1, 90, 8),
         certificate_work=1e9,
     ),
     "thorough": Effort(
@@ -69,7 +69,7 @@ EFFORTS: dict[str, Effort] = {
         square=Budget(0.1, 5000, 2),
         fab=Budget(0.05, 100),
         blind_queries=20000,
-        evasion=Budget(1, 300, 27),
+        evasion=Budget(1, 300, 21),
         certificate_work=1e10,
     ),
 }

@@ -1,10 +1,9 @@
 """What a detector is worth: against attacks that ignore it, and against one that knows it."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from mantlet.attacks.losses import rival_scores
 from mantlet.attacks.threat import Region, Threat
 from mantlet.data import Split
 from mantlet.evaluation.effort import Budget
-from mantlet.evaluation.exposure import Softened, expose, soften
+from mantlet.evaluation.exposure import Softened, Window, expose, gate_of, soften
 from mantlet.evaluation.kernels import streamlined
 from mantlet.evaluation.ledger import FLAGGED, Judge, Ledger
 from mantlet.evaluation.result import GuardResult
@@ -30,12 +29,24 @@ _CLIP_WIDTH = 0.3
 _TRIAL_SAMPLES = 32
 _VALUES_A_BATCH = 1 << 20
 
-_FIRST_TURNS = (
-    (Gait(0.15), False),
-    (Gait(0.3), True),
-    (Gait(0.3, blur=True), False),
+
+class _Turn(NamedTuple):
+    gait: Gait
+    is_smoothed: bool = True
+    goes_on: bool = False
+    """From the example that fooled the model alone, and not from the sample."""
+    rank: int = 0
+    """Of the target. First is the class of that example, and then come the likeliest others."""
+
+
+_TURNS = (
+    _Turn(Gait(0.25)),
+    _Turn(Gait(0.08), is_smoothed=False),
+    _Turn(Gait(0.3), goes_on=True),
+    _Turn(Gait(0.3, blur=True), is_smoothed=False),
+    *(_Turn(Gait(0.2), is_smoothed=rank % 2 == 1, rank=rank) for rank in range(1, 9)),
+    *(_Turn(Gait(0.1), is_smoothed=rank % 2 == 1, rank=rank) for rank in range(9)),
 )
-"""Each with whether it starts at the example that fooled the model alone, or else at the sample."""
 
 
 class Evasion:
@@ -94,21 +105,35 @@ class Evasion:
             for array in (ledger.x, ledger.y, blind.examples, blind.verdicts)
         )
         region = self._subject.reachable(self._threat.around(x))
+        region, examples = self._sparing(region, examples)
         models = self._models(self._threat.around(x[:_TRIAL_SAMPLES]))
         with torch.no_grad():
             scores = torch.cat([self._subject.module(rows) for rows in x.split(self._rows)])
-        # The class that fooled the model comes first, and then the likeliest others.
         scores = rival_scores(scores.scatter(1, verdicts[:, None], torch.inf), y)
         targets = scores.argsort(dim=1, descending=True)[:, :-1]
         progress = Progress("Attacking the detector", self._budget.restarts)
-        for turn, (rank, gait, goes_on) in enumerate(islice(_turns(), self._budget.restarts)):
+        for gait, is_smoothed, goes_on, rank in _TURNS[: self._budget.restarts]:
             waiting = torch.from_numpy((blind.broken & ~ledger.broken).nonzero()[0]).to(x.device)
             for rows in waiting.split(self._rows) if len(waiting) else ():
                 near = region[rows]
                 start = near.project(examples[rows]) if goes_on else near.centre.clone()
                 goal = torch.stack([y[rows], targets[rows, rank % targets.shape[1]], rows], 1)
-                self._walk(models[turn % len(models)], near, start, gait, goal, ledger)
+                self._walk(models[is_smoothed], near, start, gait, goal, ledger)
             progress.advance()
+
+    def _sparing(self, region: Region, examples: Tensor) -> tuple[Region, Tensor]:
+        """Without the moves that an input threshold undoes, which only the detector would see."""
+        classifier, x = self._guarded.classifier, region.centre
+        if not gate_of(classifier):
+            return region, examples
+        everywhere = self._threat.anywhere(x[:1])
+        window = Window.of(classifier, everywhere.low, everywhere.high)
+
+        def spared(points: Tensor) -> Tensor:
+            seen, before = (p.clamp(window.low, window.high) for p in (points, x))
+            return x.where(seen == before, seen)
+
+        return replace(region, low=spared(region.low), high=spared(region.high)), spared(examples)
 
     def _walk(
         self, model: Model, region: Region, start: Tensor, gait: Gait, goal: Tensor, ledger: Ledger
@@ -124,10 +149,10 @@ class Evasion:
         search(model, walker, goal, walker.loss, stop)
 
     def _models(self, trial: Region) -> list[Model]:
-        """With smoothed gradients, and with true ones."""
+        """With true gradients, and with smoothed ones."""
         plain, signs = self._exposed.network, torch.randn_like(trial.centre)
         probes = trial.project(trial.centre + trial.steepest(signs))
-        forms = (soften(plain, trial, probes, 1), _CLIP_WIDTH), (plain, 0)
+        forms = (plain, 0), (soften(plain, trial, probes, 1), _CLIP_WIDTH)
         networks = (streamlined(self._with_detector(*form)) for form in forms)
         return [to_module(network).to(probes.device) for network in networks]
 
@@ -145,12 +170,6 @@ class Evasion:
             for node in detector
         ]
         return Guarded.of(exposed, nodes, [names[name] for name in self._guarded.alarms]).joint
-
-
-def _turns() -> Iterator[tuple[int, Gait, bool]]:
-    """Each restart's rank of target, its gait, and whether it goes on from the known example."""
-    for rank in count():
-        yield from ((rank, *turn) for turn in _FIRST_TURNS)
 
 
 def _heeding_flags(judge: Judge) -> Judge:
