@@ -138,6 +138,8 @@ def test_the_threshold_keeps_the_rate_on_new_samples_even_from_few(held_out):
 @pytest.mark.parametrize("rise", [-0.5, 0.02, 0.5])
 def test_no_kind_of_benign_copy_is_flagged_far_above_the_rate(rise):
     clean = np.linspace(0, 1, 2000)
-    limit = calibration.joint_threshold(clean, [clean + rise, clean], 0.05)
+    limit = calibration.joint_threshold(
+        {"clean": clean, "noisy": clean + rise, "jpeg": clean}, 0.05
+    )
     rates = [np.mean(scores > limit) for scores in (clean, clean + rise, clean)]
     assert rates[0] <= 0.05 and np.mean(rates) <= 0.05 and 0.049 < max(rates) <= 0.08

@@ -12,8 +12,13 @@ from PIL import Image
 import mantlet
 from mantlet import masking
 from mantlet.cli import run
+from mantlet.detection.distances import logit_margin
+from mantlet.detection.evidence import Evidence
+from mantlet.detection.examples import Attacker
+from mantlet.detection.graph import attach, dense
+from mantlet.detection.team import calibrate
 from mantlet.errors import InputError
-from mantlet.network import Runner, save, to_module, to_onnx
+from mantlet.network import Builder, Runner, ops, save, to_module, to_onnx
 from tests.training.helper import robust_and_fragile
 
 
@@ -171,3 +176,20 @@ def test_what_cannot_be_done_is_refused_and_nothing_is_lost(features, tmp_path, 
     with pytest.raises(InputError, match=cause):
         mantlet.guard(*features, 0.1, path, **options)
     assert path.read_bytes() == before
+
+
+def test_a_model_that_knows_its_photographs_by_heart_keeps_the_rate_on_new_ones():
+    random = np.random.default_rng(0)
+    x = np.float32(random.integers(256, size=(1200, 3, 24, 24)) / 255)
+    y = np.arange(1200) % 2
+    weight = np.linalg.lstsq(x[:800].reshape(800, -1) - 0.5, y[:800] - 0.5)[0]
+    builder = Builder((3, 24, 24))
+    builder.add(ops.Reshape((len(weight),)))
+    builder.add(dense([0 * weight, weight], [0, -weight.sum() / 2]))
+    network, data = builder.network(), mantlet.load_data((x[:800], y[:800]))
+    attacker = Attacker(network, 0.1, data.domain, 0)
+    team = dict.fromkeys(logit_margin(Evidence(data.train, attacker, None)), 1.0)
+    guarded = attach(network, calibrate(team, data.train, attacker, 0.05))
+    assert (Runner(network)(x[:800]).argmax(1) == y[:800]).all()
+    assert guarded.flags(x[800:]).mean() < 0.09
+    assert np.mean(guarded.scores(x[800:]) > np.quantile(guarded.scores(x[:800]), 0.95)) > 0.5

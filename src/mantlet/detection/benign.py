@@ -11,8 +11,10 @@ from mantlet.data import Domain
 
 SENSOR_NOISE = 1 / 255
 CLEAN, NOISY, JPEG, SHIFTED = "clean", "noisy", "jpeg", "shifted"
+AS_CLEAN = CLEAN, SHIFTED
+"""Those that stand for new, untouched samples."""
 _JPEG_QUALITY = 90
-_SMALLEST_SHIFTED = 24  # pixels a side: in a smaller image one pixel is no slight move
+_SHIFT, _SMALLEST_SHIFTED = 2, 24  # pixels
 
 
 def variants(x: NDArray, domain: Domain, seed: int) -> Iterator[tuple[str, NDArray]]:
@@ -22,9 +24,10 @@ def variants(x: NDArray, domain: Domain, seed: int) -> Iterator[tuple[str, NDArr
         yield NOISY, with_noise(x, np.random.default_rng(seed))
         if has_jpeg(domain):
             yield JPEG, as_jpeg(x)
-        # A model is too sure of the photographs that it learnt from, and less so of moved ones.
+        # A model may know its training photographs by heart. Moved a little, they are new to it.
         if x.shape[1] == 3 and min(x.shape[2:]) >= _SMALLEST_SHIFTED:
-            yield SHIFTED, np.pad(x[:, :, :-1, :-1], ((0, 0), (0, 0), (1, 0), (1, 0)), "edge")
+            kept, side = slice(-_SHIFT), (_SHIFT, 0)
+            yield SHIFTED, np.pad(x[:, :, kept, kept], ((0, 0), (0, 0), side, side), "edge")
 
 
 def has_jpeg(domain: Domain) -> bool:

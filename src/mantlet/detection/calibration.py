@@ -1,12 +1,13 @@
 """One threshold, from the scores of benign samples that nothing was fitted to."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import betabinom
 
+from mantlet.detection.benign import AS_CLEAN
 from mantlet.errors import InputError
 from mantlet.training.holdout import held_out_count
 
@@ -35,10 +36,11 @@ def threshold(scores: NDArray, rate: float) -> float:
     return float(np.sort(scores)[-_allowed(rate, len(scores))])
 
 
-def joint_threshold(clean: NDArray, copies: Sequence[NDArray], rate: float) -> float:
-    """Keeps the rate on clean samples and on all benign ones, and near it on each kind of copy."""
-    each = (threshold(scores, min(_LENIENCY * rate, (1 + rate) / 2)) for scores in copies)
-    return max(threshold(clean, rate), threshold(np.concatenate([clean, *copies]), rate), *each)
+def joint_threshold(scores: Mapping[str, NDArray], rate: float) -> float:
+    """Keeps the rate on clean samples and on all benign ones, and near it on each noisy kind."""
+    lenient = min(_LENIENCY * rate, (1 + rate) / 2)
+    each = (threshold(s, rate if kind in AS_CLEAN else lenient) for kind, s in scores.items())
+    return max(threshold(np.concatenate(list(scores.values())), rate), *each)
 
 
 def has_drifted(rate: float, held_out: int, alarms: int, samples: int) -> bool:

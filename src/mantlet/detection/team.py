@@ -74,7 +74,7 @@ def choose(
         split[: examples.affordable(network)], examples.FOR_CHOOSING, "Choosing detectors"
     )
     shares = select(
-        np.concatenate(_benign_scores(score, split, attacker)),
+        np.concatenate(list(_benign_scores(score, split, attacker).values())),
         np.concatenate([score(x) for x, _ in attacked.values()]),
         np.concatenate([_worth(name, fools) for name, (_, fools) in attacked.items()]),
         rate,
@@ -95,20 +95,24 @@ def _worth(attack: str, fools: NDArray) -> NDArray:
 def calibrate(team: Team, held_out: Split, attacker: Attacker, rate: float) -> list[Detector]:
     """Each score becomes an alarm: zero at its limit, and about -1 for a typical benign sample."""
     kinds = _benign_scores(scorer(attacker.network, list(team)), held_out, attacker)
-    pooled = np.concatenate(kinds).astype(np.float64)
+    pooled = np.concatenate(list(kinds.values())).astype(np.float64)
     if not np.isfinite(pooled).all():
         raise InputError("the model gives NaN or infinity on the training data")
-    columns = zip(pooled.T, team.values(), strict=True)
-    limits = np.array([np.quantile(column, 1 - rate * share) for column, share in columns])
+
+    def limit(column: int, share: float) -> float:
+        groups = pooled, *(scores for kind, scores in kinds.items() if kind in benign.AS_CLEAN)
+        return max(np.quantile(scores[:, column], 1 - rate * share) for scores in groups)
+
+    limits = np.array([limit(*member) for member in enumerate(team.values())])
     units = np.maximum(limits - np.median(pooled, axis=0), 0.1 * pooled.std(0))
     units[units == 0] = 1
-    clean, *copies = (((scores - limits) / units).max(1) for scores in kinds)
+    highest = {kind: ((scores - limits) / units).max(1) for kind, scores in kinds.items()}
     # The spare keeps samples that tie with the threshold below it in any arithmetic.
-    limits += units * (calibration.joint_threshold(clean, copies, rate) + 1e-4)
+    limits += units * (calibration.joint_threshold(highest, rate) + 1e-4)
     return [d.scaled(*scale) for d, *scale in zip(team, limits, units, strict=True)]
 
 
 def _benign_scores(
     score: Callable[[NDArray], NDArray], split: Split, attacker: Attacker
-) -> list[NDArray]:
-    return [score(x) for _, x in benign.variants(split.x, attacker.domain, attacker.seed)]
+) -> dict[str, NDArray]:
+    return {kind: score(x) for kind, x in benign.variants(split.x, attacker.domain, attacker.seed)}
