@@ -1,8 +1,9 @@
 """`train` beside ART's `AdversarialTrainerMadryPGD`: the time to one robust accuracy on MNIST.
 
-Needs `pip install adversarial-robustness-toolbox`. Both train the same network from the same
-weights on the same samples, with four PGD steps. ART runs for a fixed number of epochs; mantlet
-gets ever more until it has caught up. The held-out training samples judge both.
+Needs `pip install adversarial-robustness-toolbox`. Both train the same small CNN from the same
+weights on the same samples, with four PGD steps. It has no input threshold, which would hide the
+gradient from ART's attack. ART runs for a fixed number of epochs; mantlet gets ever more until it
+has caught up. Held-out training samples judge both.
 """
 
 import time
@@ -17,10 +18,12 @@ from art.estimators.classification import PyTorchClassifier
 import mantlet
 from mantlet.network import to_module
 from mantlet.training.holdout import hold_out
+from mantlet.training.layers import deployable
 from mantlet.training.recipe import Recipe
 from mantlet.training.run import Job
 
-EPS, ART_EPOCHS = 0.1, 8
+EPS, ART_EPOCHS = 0.1, 3
+SETTINGS = {"arch": "tiny", "width": 0.5, "threshold": False, "attack_steps": 4, "augment": ()}
 MNIST = Path(__file__).resolve().parents[2] / "shared/data/mnist"
 
 
@@ -39,7 +42,7 @@ def with_art(network, split):
     )
     trainer.attack.set_params(batch_size=256, verbose=False)  # its default of 32 is far slower
     trainer.fit(split.x, np.eye(network.classes, dtype="f4")[split.y])
-    return model.to_network()
+    return deployable(model.to_network())
 
 
 def main():
@@ -56,12 +59,12 @@ def main():
         print(f"{name:20} {seconds:6.1f} s  clean {clean:.1%}  robust {robust:.1%}", flush=True)
         return seconds, robust
 
-    network = Job.of(None, mnist, EPS, Recipe(), "stm32f407").untrained
+    network = Job.of(None, mnist, EPS, Recipe(**SETTINGS)).start
     theirs, goal = timed(f"ART, {ART_EPOCHS} epochs", lambda: with_art(network, fitting))
-    for epochs in 2, 3, 4, 6, 8, 12, 16:
+    for epochs in 1, 1.5, 2, 3, 4, 6:
         ours, robust = timed(
             f"mantlet, {epochs} epochs",
-            lambda n=epochs: mantlet.train(mnist, EPS, epochs=n).network,
+            lambda n=epochs: mantlet.train(mnist, EPS, epochs=n, **SETTINGS).network,
         )
         if robust >= goal:
             print(f"mantlet gets there {theirs / ours:.1f} times as fast")

@@ -29,7 +29,7 @@ from mantlet.training.recipe import Recipe
 from mantlet.training.run import Job
 
 DEMO_EPS = 0.1
-_DEMO_EPOCHS = 30
+_DEMO_EPOCHS = 25
 _SWEPT_SAMPLES = 100, 250
 
 

@@ -24,7 +24,7 @@ from mantlet.training.recipe import Recipe
 DEFAULT_DEVICE = "stm32f407"
 
 _LARGEST_SIDE = 64  # larger pictures are averaged down to it first
-_RAMP = 0.5  # of the greys that an attack cannot reach from black or white
+_RAMP = 0.6  # of the greys that an attack cannot reach from black or white
 _WIDTHS = [step / 32 for step in range(32, 1, -1)]
 _SPARE_RAM = 5 * 1024  # for the guard
 

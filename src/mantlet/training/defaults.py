@@ -29,7 +29,14 @@ _PICTURES = _ANY | {
     "defence": "fast",
     "augment": ("shift",),
 }
-_NEAR_BINARY = _ANY | {"arch": "cnn", "threshold": True, "augment": ("warp",)}
+_NEAR_BINARY = _ANY | {
+    "arch": "cnn",
+    "widths": (32, 32, 64, 96, 64, 88),
+    "activation": "silu",
+    "threshold": True,
+    "attack_steps": 3,
+    "augment": ("warp",),
+}
 
 
 def typical_samples(dataset: Dataset) -> Any:
@@ -54,6 +61,9 @@ def completed(recipe: Recipe, dataset: Dataset, eps: float, given: Network | Non
     best = best | {"head": head_of(given)}
     if not (recipe.method.is_robust and eps < 0.5):
         best["threshold"] = False
+    if recipe.defence == "ibp":
+        # Bounds are tightest through ReLU, and such a network is hard put to fit its data at all.
+        best |= {"activation": None, "augment": (), "eps_warm_up": 0.3}
     if recipe.arch or recipe.widths is not None:
         best |= {"arch": "mlp", "widths": None, "activation": None}
     if recipe.attack_steps or recipe.step_size:

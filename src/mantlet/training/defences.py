@@ -199,9 +199,11 @@ class Intervals(Defence):
 
     def forward(self, step: Step) -> Tensor:
         clean, (x, y, threat, *_) = step.clean.loss, step.batch
-        box = threat.around(x)
-        worst = step.model.head.loss(step.model.worst(box.low, box.high, y), y).mean()
-        return torch.lerp(clean, worst, step.batch.ramp * self.weight / (1 + self.weight))
+        box, ramp = threat.around(x), step.batch.ramp
+        # A new network's bounds are vast, so its boxes start smaller still than an attack's.
+        worst = step.model.worst(x.lerp(box.low, ramp), x.lerp(box.high, ramp), y)
+        share = ramp * self.weight / (1 + self.weight)
+        return torch.lerp(clean, step.model.head.loss(worst, y).mean(), share)
 
     def withstands(self, model: Trainee, batch: Batch) -> Tensor:
         box = batch.threat.around(batch.x)

@@ -9,11 +9,11 @@ from mantlet.training.recipe import Recipe
 
 # With no budget given, the first of these limits that is reached ends training.
 _MOST_EPOCHS = 200
-_MOST_SAMPLES = 1_500_000
+_MOST_SAMPLES = 600_000
 _MOST_MULTIPLICATIONS = 4e12
 
 _MULTIPLICATIONS_A_MINUTE = 6e11  # forward, in a typical run on two cores: it sizes batches only
-_STEPS_WANTED = 4000
+_STEPS_WANTED = 2000
 _BATCH_SIZES = 32, 256
 _SLOWEST_EPS_WARM_UP = 0.7
 

@@ -41,7 +41,7 @@ class Accumulator:
 
     def steps(self, x: Tensor) -> Tensor:
         def tensor(array: NDArray, dtype: Any) -> Tensor:
-            return torch.as_tensor(array, dtype=dtype, device=x.device)
+            return torch.tensor(array, dtype=dtype, device=x.device)
 
         sums = (x / tensor(self.unit, x.dtype)).round_()
         if self.nudge is None:
