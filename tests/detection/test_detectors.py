@@ -113,7 +113,7 @@ def choice(objection=lambda team: None):
 
 
 def test_selection_takes_what_detects_and_gives_the_false_alarms_where_they_help():
-    assert choice() == pytest.approx({1: 0.95, 3: 0.05})
+    assert choice() == pytest.approx({1: 0.975, 3: 0.025})
 
 
 def test_selection_keeps_to_the_budget():

@@ -30,6 +30,7 @@ _MULTIPLICATIONS = 5e9  # in one pass over the attacked samples
 _SAMPLES = 48, 400
 _VALUES_A_BATCH = 1 << 19
 _WORTH_BFLOAT16 = 2_000_000  # multiplications a sample
+_PGD_STEPS = 10
 _STRETCHES, _BISECTIONS = (0.5, 4.5), 9
 
 
@@ -37,7 +38,6 @@ _STRETCHES, _BISECTIONS = (0.5, 4.5), 9
 class Plan:
     """How hard each attack tries. No steps leave it out."""
 
-    pgd_steps: int
     cw_steps: int
     """For each of its five weights."""
     queries: int
@@ -45,10 +45,10 @@ class Plan:
     """Of the samples, for CW-L2 and Square."""
 
 
-FOR_FITTING = Plan(5, 0, 20)
+FOR_FITTING = Plan(0, 20)
 # A hurried CW overshoots the boundary, as other people's often do: the margin must allow for it.
-FOR_CHOOSING = Plan(5, 8, 50)
-FOR_MEASURING = Plan(10, 20, 200)
+FOR_CHOOSING = Plan(8, 50)
+FOR_MEASURING = Plan(20, 200)
 
 
 def affordable(network: Network) -> int:
@@ -96,7 +96,7 @@ class Attacker:
         rough, exact = self._models
         full = Threat(self.eps, "linf", self.domain)
         faint = replace(full, eps=max(self.eps / 4, on_bytes * min(self.eps, 1 / 255)))
-        pgd = partial(perturb, rough, steps=plan.pgd_steps)
+        pgd = partial(perturb, rough, steps=_PGD_STEPS)
         yield FGSM, partial(fgsm, rough), full
         yield PGD, pgd, full
         if plan.cw_steps:
@@ -105,7 +105,7 @@ class Attacker:
         yield FAINT_FGSM, partial(fgsm, rough), faint
         yield FAINT_PGD, pgd, faint
         if self.domain.is_image and len(self.domain.low) == 3:
-            yield GREY_PGD, partial(_grey_pgd, rough, steps=plan.pgd_steps), full
+            yield GREY_PGD, partial(_grey_pgd, rough, steps=_PGD_STEPS), full
         yield SQUARE, partial(square, rough, queries=plan.queries), full
 
     def _just_across(self, part: Split, points: NDArray, on_bytes: bool) -> NDArray:

@@ -30,7 +30,8 @@ class Size(NamedTuple):
 
 
 SIZES = (
-    Size(4, 2, (16, 16), 2000),
+    Size(4, 2, (16, 32), 3000),
+    Size(4, 2, (16, 8), 2000),
     Size(4, 3, (16, 8), 1500),
     Size(4, 4, (8, 4), 500),
     Size(4, 4, (4,), 400),
@@ -39,9 +40,9 @@ SIZES = (
 """From the best to the cheapest."""
 
 _CROP = 32
-_BATCH, _RATE = 64, 0.02
-_SAMPLES_A_STEP = 12
-_MISS_COST, _FALSE_ALARM_COST = 3.0, 2.5  # of a plain attack and a benign sample, beside 1
+_BATCH, _RATE = 64, 0.014
+_SAMPLES_A_STEP = 10
+_MISS_COST, _FALSE_ALARM_COST = 10.0, 2.5  # of a plain attack and a benign sample, beside 1
 
 
 def patch_filter(evidence: Evidence) -> Iterator[Detector]:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from mantlet.errors import InputError
 
-_SLICES = 20
-_WORTH_JOINING = 0.01  # of all attacks, beyond what the same false alarms find elsewhere
+_SLICES = 40
+_WORTH_JOINING = 0.005  # of all attacks, beyond what the same false alarms find elsewhere
 
 Shares = dict[int, float]
 """For each chosen candidate, by its column, its share of the false alarms."""
