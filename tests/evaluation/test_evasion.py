@@ -66,3 +66,11 @@ def test_flags_never_raise_the_robust_accuracy(problem, norm, offset, flags):
     assert result.guard.wrong_and_unflagged == pytest.approx(
         0 if flags else 1 - bare.robust_accuracy
     )
+
+
+def test_a_detector_that_cannot_be_read_is_left_out_with_a_warning(problem, caplog):
+    weight, x, y, _ = problem
+    model = linear(weight, [weight], [0]).to_onnx()
+    next(node for node in model.graph.node if node.op_type == "Max").op_type = "Min"
+    assert mantlet.evaluate(model, (x, y), EPS, bounds=(0, 1), effort="quick").guard is None
+    assert "without its flag" in caplog.text

@@ -70,3 +70,14 @@ def test_a_detector_that_cannot_be_read_is_refused_and_its_logits_still_open():
     with pytest.raises(InputError, match="run guard on it again"):
         read_guarded(proto)
     assert read_network(proto).classes == 4
+
+
+def test_damage_anywhere_gives_a_clear_error_or_a_model(tmp_path):
+    whole, refused = example().to_onnx().SerializeToString(), 0
+    for place in range(0, len(whole), 7):
+        (tmp_path / "g.onnx").write_bytes(whole[:place] + b"\xce" + whole[place + 1 :])
+        try:
+            read_guarded(tmp_path / "g.onnx")
+        except InputError:
+            refused += 1
+    assert refused > 100

@@ -121,8 +121,6 @@ def read_guarded(
 
 def _from_proto(model: ModelProto, dataset: Dataset | None, preprocessing: dict) -> Guarded | None:
     """Reads the graph as a classifier with a class more for each alarm."""
-    from onnx import TensorProto, helper
-
     graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
     if MARK not in metadata or FLAG not in [output.name for output in graph.output]:
         return None
@@ -130,12 +128,8 @@ def _from_proto(model: ModelProto, dataset: Dataset | None, preprocessing: dict)
     try:
         with blaming("its flag is not a threshold on the highest of its alarms"):
             alarms, threshold = _alarms(graph)
-        makers = [helper.make_node("Sub", [a, threshold], [f"{FLAG}.{a}"]) for a in alarms]
-        parts = [LOGITS, *(maker.output[0] for maker in makers)]
-        graph.node.extend([*makers, helper.make_node("Concat", parts, [f"{FLAG}."], axis=1)])
-        del graph.output[:]
-        graph.output.append(helper.make_tensor_value_info(f"{FLAG}.", TensorProto.FLOAT, None))
-        helper.set_model_props(model, {k: v for k, v in metadata.items() if k != CLASS_NAMES})
+        with blaming("it is damaged"):
+            _join_outputs(model, alarms, threshold)
         joint = read_network(model, dataset, **preprocessing)
     except InputError as error:
         graph.output[0].CopyFrom(first)
@@ -158,3 +152,17 @@ def _alarms(graph: Any) -> tuple[list[str], str]:
             raise ValueError(f"it has {node.op_type} in place of {kind}")
         name = node.input[0]
     return list(node.input), makers[makers[FLAG].input[0]].input[1]
+
+
+def _join_outputs(model: ModelProto, alarms: list[str], threshold: str) -> None:
+    """Leaves one output: the logits, and then each alarm less the threshold."""
+    from onnx import TensorProto, helper
+
+    graph, joined = model.graph, f"{FLAG}."
+    makers = [helper.make_node("Sub", [name, threshold], [joined + name]) for name in alarms]
+    parts = [LOGITS, *(maker.output[0] for maker in makers)]
+    graph.node.extend([*makers, helper.make_node("Concat", parts, [joined], axis=1)])
+    kept = {entry.key: entry.value for entry in model.metadata_props if entry.key != CLASS_NAMES}
+    helper.set_model_props(model, kept)
+    del graph.output[:]
+    graph.output.append(helper.make_tensor_value_info(joined, TensorProto.FLOAT, None))
