@@ -8,6 +8,7 @@ import tempfile
 
 import numpy as np
 from scipy import stats
+from torch import nn
 
 import mantlet
 from mantlet.data import demo_digits
@@ -36,7 +37,9 @@ def null_run(device, course, traces, rng):
 def main():
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
-        mantlet.train(demo_digits(), out=f"{scratch}/model.onnx", defence="none", epochs=2)
+        layers = [nn.AvgPool2d(2), nn.Flatten(), nn.Linear(196, 84), nn.ReLU(), nn.Linear(84, 60)]
+        settings = {"from_model": nn.Sequential(*layers, nn.ReLU(), nn.Linear(60, 10)), "epochs": 4}
+        mantlet.train(demo_digits(), out=f"{scratch}/model.onnx", defence="none", **settings)
         mantlet.compile(
             f"{scratch}/model.onnx", demo_digits(), f"{scratch}/m4", target="cortex-m4", max_loss=5
         )

@@ -186,6 +186,7 @@ def test_a_model_that_learnt_nothing_is_called_out(caplog):
         ({"attack_steps": 2.5}, "whole number"),
         ({"epoch": 2}, "did you mean epochs"),
         ({"device": "abacus"}, "abacus"),
+        ({"device": "stm32f407", "width": 4}, "of RAM"),
         ({"from_model": "m.onnx", "device": "stm32f407"}, "drop one"),
         ({"widths": [10**5, 10**5]}, "the limit"),
         ({"epochs": 1, "minutes": 1}, "not both"),

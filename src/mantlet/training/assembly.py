@@ -14,7 +14,6 @@ from mantlet.errors import InputError
 from mantlet.masking import find_device, footprint
 from mantlet.network import Network, ops
 from mantlet.network.ops import show_shape
-from mantlet.progress import log
 from mantlet.training.architectures import ARCHITECTURES
 from mantlet.training.defaults import completed, head_of, is_picture, typical_samples
 from mantlet.training.heads import HEADS
@@ -82,19 +81,21 @@ def sized_for(
         sized = replace(recipe, width=width)
         return sized, new_network(dataset, eps, sized, _LARGEST_SIDE // 2)
 
-    def fits(width: float) -> bool:
+    def ram_of(width: float) -> int:
         network = head.decoding(deployable(at(width)[1]))
+        return footprint(network, None, device, dataset.domain, **firmware).ram_bytes
+
+    def fits(width: float) -> bool:
         try:
-            needs = footprint(network, None, device, dataset.domain, **firmware)
+            return ram_of(width) <= ram
         except InputError:
             return False
-        return needs.ram_bytes <= ram
 
     widths = [recipe.width] if recipe.width else _WIDTHS
-    place = bisect_left(widths, True, key=fits)
-    if place == len(widths):
-        log.warning("On samples of this size, no such masked network fits the %s.", device)
-    return at(widths[place % len(widths)])
+    width = widths[bisect_left(widths, True, hi=len(widths) - 1, key=fits)]
+    if width == widths[-1]:
+        ram_of(width)  # refuses, with the sizes, if even this does not fit
+    return at(width)
 
 
 def _front(layers: Layers, dataset: Dataset, eps: float, recipe: Recipe, side: int | None) -> None:
