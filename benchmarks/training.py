@@ -22,7 +22,7 @@ from mantlet.training.layers import deployable
 from mantlet.training.recipe import Recipe
 from mantlet.training.run import Job
 
-EPS, ART_EPOCHS = 0.1, 3
+EPS, ART_EPOCHS = 0.1, 6
 SETTINGS = {"arch": "tiny", "width": 0.5, "threshold": False, "attack_steps": 4, "augment": ()}
 MNIST = Path(__file__).resolve().parents[2] / "shared/data/mnist"
 
@@ -61,7 +61,7 @@ def main():
 
     network = Job.of(None, mnist, EPS, Recipe(**SETTINGS)).start
     theirs, goal = timed(f"ART, {ART_EPOCHS} epochs", lambda: with_art(network, fitting))
-    for epochs in 1, 1.5, 2, 3, 4, 6:
+    for epochs in 0.125, 0.25, 0.5, 1, 2, 4:
         ours, robust = timed(
             f"mantlet, {epochs} epochs",
             lambda n=epochs: mantlet.train(mnist, EPS, epochs=n, **SETTINGS).network,

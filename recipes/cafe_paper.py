@@ -33,6 +33,7 @@ SMALL = {
     "eps_warm_up": 0.1,
     "augment": ["shift", "flip"],
     "optimiser": "muon",
+    "regression": "scaled",
     "rate": None,
     "decay": None,
 }
@@ -96,13 +97,18 @@ def main(data="cifar10", out=Path("out/cafe-paper"), epochs=30.0, samples=10_000
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     dataset = mantlet.load_data(data, limit=samples)
     settings = (PAPER if full else PAPER | SMALL) | {"cafe": False, "epochs": epochs}
+    inoculation = {
+        "cafe": True,
+        "regression": settings.pop("regression"),
+        "epochs": epochs * 4 / 30,
+    }
     rows, pairs = [], []
     for defence in DEFENCES:
         base, plain, cafe = (out / f"{defence}-{arm}.onnx" for arm in ("base", "plain", "cafe"))
         settings["defence"] = defence
         an_epoch = trained(base, dataset, settings) / epochs
         further = settings | dict.fromkeys(LAYERS) | {"from_model": base}
-        spent = trained(cafe, dataset, further | {"cafe": True, "epochs": epochs * 4 / 30})
+        spent = trained(cafe, dataset, further | inoculation)
         matched = trained(plain, dataset, further | {"epochs": spent / an_epoch})
         pairs.append([survivors(file, dataset) for file in (plain, cafe)])
         for name, right, seconds in zip(("", " + CAFE"), pairs[-1], (matched, spent), strict=True):

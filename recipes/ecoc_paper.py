@@ -15,7 +15,7 @@ import torch
 import mantlet
 from mantlet.attacks import Threat, cross_entropy, pgd
 from mantlet.network import read_network, to_module
-from mantlet.training.heads import Ecoc
+from mantlet.training.heads import Ecoc, without_decoder
 
 PAPERS = Path(__file__).with_name("papers")
 EPS, STEPS, STEP = 0.3, 100, 0.0075
@@ -37,7 +37,7 @@ def under_the_papers_pgd(network, test):
     model, labels_of, loss = to_module(network), lambda scores: scores.argmax(1), cross_entropy
     if network.provenance["head"] != "softmax":
         head = Ecoc(network.classes)
-        model = to_module(network.up_to(network.nodes[-3].name))
+        model = to_module(without_decoder(network))
         labels_of, loss = head.labels, head.loss
     right = flat = 0
     for x, y in zip(*(torch.from_numpy(a).split(100) for a in (test.x, test.y)), strict=True):

@@ -10,7 +10,7 @@ from mantlet.attacks import Threat
 from mantlet.cli import run
 from mantlet.errors import InputError
 from mantlet.network import save, to_module
-from mantlet.training.causal import Causes, split_point
+from mantlet.training.causal import REGRESSIONS, Causes, split_point
 from mantlet.training.defences import Batch, Defence, Step
 from mantlet.training.explanation import inverted
 from mantlet.training.heads import Softmax
@@ -66,19 +66,21 @@ def halves(robust, layer):
     return front, lambda features: whole.after(layer, features).log_softmax(1)
 
 
-def test_the_regression_losses_follow_the_formula(step, robust):
-    causes = Causes(robust)
+@pytest.mark.parametrize("method", REGRESSIONS)
+def test_the_regression_losses_follow_the_formula(step, robust, method):
+    causes = Causes(robust, REGRESSIONS[method])
     g_loss, h_loss = causes.regression(step)
     front, back = halves(robust, causes.layer)
     natural, rows = front(step.batch.x), (torch.arange(32), step.batch.y)
     z = front(step.examples) - natural
     a, b = back(natural + causes.h(causes.g(z)))[rows], back(natural + causes.g(z))[rows]
     torch.testing.assert_close(h_loss, (a * b).mean())
-    torch.testing.assert_close(g_loss, -(a * b).mean() + ((causes.g(z) - z) ** 2).mean())
+    unit = 1 if method == "paper" else (z**2).mean()
+    torch.testing.assert_close(g_loss, -(a * b).mean() + ((causes.g(z) - z) ** 2).mean() / unit)
 
 
 def test_inoculation_compares_the_attacked_prediction_with_an_inverted_one(step, robust):
-    causes, inputs = Causes(robust), []
+    causes, inputs = Causes(robust, REGRESSIONS["paper"]), []
     front, back = halves(robust, causes.layer)
     x, natural = step.batch.x, front(step.batch.x)
     causes.h[-1].bias.data += 1

@@ -172,12 +172,13 @@ def test_the_threshold_is_for_near_binary_images_only():
     assert not has_threshold(dim)
 
 
-def test_a_given_model_takes_a_code_and_keeps_it_when_tuned_again():
+def test_a_given_model_takes_a_code_and_keeps_it_when_tuned_again(tmp_path):
     digits = small_digits()
     plain = mantlet.train(digits, defence="none", widths=[32], epochs=4).network
-    coded = mantlet.train(digits, 0.05, from_model=plain, head="ecoc", epochs=12)
+    file = tmp_path / "coded.onnx"
+    coded = mantlet.train(digits, 0.05, file, from_model=plain, head="ecoc", epochs=12)
     assert coded.validation.clean_accuracy > 0.7
-    again = mantlet.train(digits, 0.05, from_model=coded.network, epochs=0.2)
+    again = mantlet.train(digits, 0.05, from_model=file, epochs=0.2)
     assert again.given.clean_accuracy == coded.validation.clean_accuracy
     np.testing.assert_array_equal(
         again.checkpoints[-1].network.nodes[-1].op.weight, hadamard_code(10)

@@ -47,6 +47,7 @@ def train(
     beta: Annotated[tuple[float, ...] | None, number_list(float), _NETWORK] = None,
     defence: Annotated[str | None, _DEFENCE] = None,
     cafe: Annotated[bool | None, _DEFENCE] = None,
+    regression: Annotated[str | None, _DEFENCE] = None,
     tradeoff: Annotated[float | None, _DEFENCE] = None,
     attack_steps: Annotated[int | None, _DEFENCE] = None,
     step_size: Annotated[float | None, _DEFENCE] = None,
@@ -85,6 +86,7 @@ def train(
         beta: The weight of ecoc-vib's bottleneck; several, such as 0,0.1, are a schedule.
         defence: adv, trades, mart, awp, help, fast, ibp (certified) or none.
         cafe: Then estimate causal features, and inoculate the model with them.
+        regression: For --cafe: scaled, or paper for the authors' rate and penalty.
         tradeoff: The weight of robustness in trades, mart, awp, help and ibp.
         attack_steps: Of PGD, for each batch.
         step_size: Of PGD, as a share of eps.

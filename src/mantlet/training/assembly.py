@@ -16,7 +16,7 @@ from mantlet.network import Network, ops
 from mantlet.network.ops import show_shape
 from mantlet.training.architectures import ARCHITECTURES
 from mantlet.training.defaults import completed, head_of, is_picture, typical_samples
-from mantlet.training.heads import HEADS
+from mantlet.training.heads import HEADS, without_decoder
 from mantlet.training.layers import ACTIVATIONS, Layers, deployable
 from mantlet.training.recipe import Recipe
 
@@ -53,15 +53,15 @@ def new_network(dataset: Dataset, eps: float, recipe: Recipe, side: int | None =
 
 def with_head(given: Network, recipe: Recipe) -> Network:
     """A given model without its decoder, or with a new head in place of its last layer."""
-    own, kinds = head_of(given), [type(node.op) for node in given.nodes[-2:]]
-    if own == "ecoc" == recipe.head and kinds == [ops.Tanh, ops.Dense]:
-        return replace(given, nodes=given.nodes[:-2])
+    own, last = head_of(given), type(given.nodes[-1].op)
+    if own == "ecoc" == recipe.head and (bits := without_decoder(given)):
+        return bits
     if own == "softmax" == recipe.head:
         return given
-    if own != "softmax" or kinds[-1] is not ops.Dense:
+    if own != "softmax" or last is not ops.Dense:
         raise InputError(
             f"--head {recipe.head} replaces a last dense layer of scores, and this model ends in "
-            + ("a code: drop --head" if own != "softmax" else kinds[-1].__name__)
+            + ("a code: drop --head" if own != "softmax" else last.__name__)
         )
     layers = Layers.after(given.up_to(given.nodes[-1].inputs[0]), recipe.seed)
     HEADS[str(recipe.head)](given.classes).attach(layers, 1, ())

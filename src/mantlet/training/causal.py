@@ -6,6 +6,7 @@ for the change that misleads most, and a hypothesis h for the one that leads bac
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,10 @@ def split_point(network: Network) -> str:
 
 
 def _regressor(shape: tuple[int, ...]) -> nn.Module:
-    """Three layers as wide as the features, which keep their shape."""
+    """Three layers as wide as the features, which keep their shape.
+
+    Without the normalisation h's answer would grow with g's, and g could win by size alone.
+    """
     is_map = len(shape) == 3
     size = shape[0] if is_map else shape[-1]
     hidden = min(max(size, _HIDDEN[0]), _HIDDEN[1])
@@ -48,14 +52,27 @@ def _regressor(shape: tuple[int, ...]) -> nn.Module:
     def layer(inputs: int, outputs: int) -> nn.Module:
         return nn.Conv2d(inputs, outputs, 3, padding=1) if is_map else nn.Linear(inputs, outputs)
 
-    return nn.Sequential(
-        layer(size, hidden), nn.ReLU(), layer(hidden, hidden), nn.ReLU(), layer(hidden, size)
-    )
+    def stage(inputs: int) -> list[nn.Module]:
+        norm = nn.GroupNorm(1, hidden) if is_map else nn.LayerNorm(hidden)
+        return [layer(inputs, hidden), norm, nn.ReLU()]
+
+    return nn.Sequential(*stage(size), *stage(hidden), layer(hidden, size))
+
+
+class Regression(NamedTuple):
+    rate: float
+    is_scaled: bool
+    """Whether g's distance from Z counts in units of Z. In the features' own units it may be too
+    small to hold g back: g then grows without end, and h learns nothing about Z."""
+
+
+REGRESSIONS = {"scaled": Regression(1e-3, True), "paper": Regression(1e-4, False)}
 
 
 class Causes(nn.Module):
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, method: Regression) -> None:
         super().__init__()
+        self.method = method
         self.layer = split_point(network)
         self.g, self.h = (_regressor(network.shapes[self.layer]) for _ in range(2))
 
@@ -87,7 +104,8 @@ class Causes(nn.Module):
 
         with model.precision():
             change = self.g(z).float()
-        yield (change - z).square().mean() - moment(change)
+        unit = z.square().mean() + 1e-12 if self.method.is_scaled else 1
+        yield (change - z).square().mean() / unit - moment(change)
         with torch.no_grad(), model.precision():
             change = self.g(z).float()
         yield moment(change)

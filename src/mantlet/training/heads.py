@@ -123,6 +123,16 @@ class EcocVib(Ecoc):
 HEADS: dict[str, type[Softmax]] = {"softmax": Softmax, "ecoc": Ecoc, "ecoc-vib": EcocVib}
 
 
+def without_decoder(network: Network) -> Network | None:
+    """Up to the bits, if it ends in a code. Import may have moved a reshape behind their tanh."""
+    tail = [node for node in network.nodes[-3:] if not isinstance(node.op, ops.Reshape)][-2:]
+    if [type(node.op) for node in tail] != [ops.Tanh, ops.Dense]:
+        return None
+    layers = Layers.after(network.up_to(tail[0].inputs[0]))
+    layers.reshape(math.prod(layers.shape()))
+    return layers.network(network.class_names, network.provenance)
+
+
 def hadamard_code(classes: int) -> NDArray[np.float32]:
     """The first rows of Sylvester's matrix: any two differ in half of their bits."""
     bits = max(1 << (classes - 1).bit_length(), _SHORTEST_CODE)

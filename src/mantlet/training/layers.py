@@ -207,7 +207,7 @@ class Layers(Builder):
         conv = Conv(weight, zeros, (stride, stride), (*before, *after), groups=groups)
         if normalised and self.normalises:
             conv = NormalisedConv(**conv.settings(), gain=ones, mean=zeros, variance=ones)
-        self.add(conv)
+        self.add(conv, name="conv")
         return self.activate() if activated else self.last
 
     def dense(self, size: int) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mantlet.network import Network
-from mantlet.training.causal import Causes
+from mantlet.training.causal import REGRESSIONS, Causes
 from mantlet.training.defences import Batch, Help, Step
 from mantlet.training.heads import HEADS
 from mantlet.training.optimisers import OPTIMISERS, Optimiser
@@ -17,8 +17,6 @@ from mantlet.training.trainee import Trainee
 
 _DECAY_EPOCHS = 16  # at the peak rate, weights forget over this long
 _FASTEST_DECAY = 3e-3
-_REGRESSION_RATES = {"sgd": 1e-4}  # the paper's goes with its optimiser, and its many more steps
-_REGRESSION_RATE = 1e-3
 
 
 class Phase(NamedTuple):
@@ -54,7 +52,8 @@ class Learners(nn.Module):
         self.defence = recipe.method(recipe.attack_steps or 1, recipe.step_size, recipe.tradeoff)
         if isinstance(self.defence, Help):
             self.defence.standard = Trainee(body, deepcopy(head), device)
-        self.causes = Causes(body).to(device) if recipe.cafe else None
+        regression = REGRESSIONS[recipe.regression or "scaled"]
+        self.causes = Causes(body, regression).to(device) if recipe.cafe else None
 
     def phases(self, steps_an_epoch: int) -> list[Phase]:
         recipe, origin = self._recipe, self._origin
@@ -105,7 +104,7 @@ class Learners(nn.Module):
     def _regression(self) -> Phase:
         causes = self.causes
         assert causes
-        rate = _REGRESSION_RATES.get(str(self._recipe.optimiser), _REGRESSION_RATE)
+        rate = causes.method.rate
         parts = [
             Optimiser(OPTIMISERS["adam"], m.parameters(), rate, 1e-2) for m in causes.children()
         ]

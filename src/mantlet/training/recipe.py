@@ -13,6 +13,7 @@ from mantlet.output import MARK
 from mantlet.results import check_format
 from mantlet.training.architectures import ARCHITECTURES
 from mantlet.training.augmentation import AUGMENTATIONS
+from mantlet.training.causal import REGRESSIONS
 from mantlet.training.defences import DEFENCES, Defence, defence_of
 from mantlet.training.heads import HEADS
 from mantlet.training.inputs import chosen
@@ -28,6 +29,7 @@ _NAMES: dict[str, Mapping[str, Any]] = {
     "activation": ACTIVATIONS,
     "head": HEADS,
     "defence": DEFENCES,
+    "regression": REGRESSIONS,
     "augment": AUGMENTATIONS,
     "optimiser": OPTIMISERS,
 }
@@ -55,6 +57,7 @@ class Recipe:
     overshoot: float | None = None
     eps_warm_up: float | None = None
     cafe: bool = False
+    regression: str | None = None
     augment: tuple[str, ...] | None = None
     optimiser: str | None = None
     rate: float | None = None
@@ -73,6 +76,8 @@ class Recipe:
                 _check(name, item)
         if self.epochs is not None and self.minutes is not None:
             raise InputError("give --epochs or --minutes, not both")
+        if self.regression and not self.cafe:
+            raise InputError("--regression is a part of --cafe")
         if self.beta == ():
             raise InputError("--beta needs a value")
 
