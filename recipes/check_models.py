@@ -2,7 +2,7 @@
 
     python recipes/check_models.py MODEL.onnx [--data mnist] [--samples 1000]
 
-Needs pyautoattack. A sample counts as robust only if it withstands both.
+Needs pyautoattack. A sample counts as robust only if it withstands both, or is certified.
 """
 
 import tempfile
@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 import mantlet
+from mantlet.attacks import Threat
+from mantlet.evaluation.certificates import Certifier
 from mantlet.evaluation.kernels import streamlined
 from mantlet.network import Runner, read_network, to_module
 
@@ -23,6 +25,11 @@ def evaluated(file, dataset, eps, **options):
         saved = Path(folder) / "broken.npz"
         result = mantlet.evaluate(file, dataset, eps, save_adversarial=saved, **options)
         return result, ~np.isin(dataset.test.source_rows, np.load(saved)["index"])
+
+
+def certified(network, split, eps):
+    x, y = torch.from_numpy(split.x), torch.from_numpy(split.y)
+    return (Certifier(network, x.device).margins(Threat(eps).around(x), y) < 0).all(1).numpy()
 
 
 class Quick(torch.nn.Module):
@@ -51,11 +58,14 @@ def main(model: Path, data="mnist", samples=1000):
         f"evaluate {result.robust_accuracy:.1%}",
         flush=True,
     )
-    quick = Quick(network).eval()
-    x, y = (torch.from_numpy(array[stands]) for array in (dataset.test.x, dataset.test.y))
+    quick, open_ = Quick(network).eval(), stands & ~certified(network, dataset.test, eps)
+    x, y = (torch.from_numpy(array[open_]) for array in (dataset.test.x, dataset.test.y))
     attack = AutoAttack(quick, norm="Linf", eps=eps, seed=0, device="cpu")
     points, _ = attack.run_standard_evaluation(x, y, batch_size=128)
-    print(f"{model.name}: AutoAttack too {int((quick(points).argmax(1) == y).sum()) / samples:.1%}")
+    broken = int((quick(points).argmax(1) != y).sum())
+    print(f"{model.name}: AutoAttack too {(stands.sum() - broken) / samples:.1%}", flush=True)
+    if network.provenance["defence"] == "ibp":
+        print(f"{model.name}: certified {certified(network, whole.test, eps).mean():.2%} of all")
 
 
 if __name__ == "__main__":
