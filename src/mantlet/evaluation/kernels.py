@@ -26,6 +26,7 @@ from mantlet.network.ops import (
 from mantlet.network.ops.base import op
 from mantlet.network.torch_module import NetworkModule
 
+_WORTH_BFLOAT16 = 200_000  # multiplications a sample, in the whole network
 _WORTH_LOWERING = 20_000  # multiplications a sample
 
 
@@ -64,7 +65,7 @@ class MirroredConv(Conv):
         ]
         top, left = top - skip[0] * down, left - skip[1] * across
         padding = taps[0] - 1 - skip[0], taps[1] - 1 - skip[1]
-        phases = F.conv2d(_channels_last(gradient), w.mirror, padding=padding)
+        phases = F.conv2d(channels_last(gradient), w.mirror, padding=padding)
         rows, _, tall, wide = phases.shape
         whole = phases.permute(0, 2, 3, 1).reshape(rows, tall, wide, down, across * channels)
         whole = whole.transpose(2, 3).reshape(rows, tall * down, wide * across, channels)
@@ -74,7 +75,7 @@ class MirroredConv(Conv):
         return whole[:, top : top + height, left : left + width].permute(0, 3, 1, 2)
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     # With one channel `contiguous` would keep the old strides, and the output would follow them.
     return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
@@ -83,7 +84,7 @@ class _MirroredGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, conv: MirroredConv, w: Any) -> Tensor:
         ctx.conv, ctx.w, ctx.shape = conv, w, x.shape[1:]
-        return conv.apply(_channels_last(x), w.weight, w.bias)
+        return conv.apply(channels_last(x), w.weight, w.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -132,6 +133,10 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def gains_from_bfloat16(network: Network, device: torch.device) -> bool:
+    return network.multiplications >= _WORTH_BFLOAT16 and has_fast_bfloat16(device)
 
 
 def in_bfloat16(network: Network) -> NetworkModule:

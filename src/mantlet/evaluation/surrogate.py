@@ -11,7 +11,7 @@ from mantlet.attacks.losses import labels_of, margin, targeted_margin
 from mantlet.attacks.momentum import Momentum
 from mantlet.attacks.threat import Ball, Region, Threat
 from mantlet.evaluation.exposure import Window, expose, gate_of, soften
-from mantlet.evaluation.kernels import has_fast_bfloat16, in_bfloat16, streamlined
+from mantlet.evaluation.kernels import gains_from_bfloat16, in_bfloat16, streamlined
 from mantlet.evaluation.subject import Subject
 from mantlet.network import Network, ops, to_module
 
@@ -20,7 +20,6 @@ _MOST_ROWS = 512
 _GPU_FACTOR = 32
 _STRETCHES = (0.75, 1.5, 3, 6, 12)  # in multiples of what a random move does to a layer
 _TRIAL_STEPS = 4
-_WORTH_BFLOAT16 = 200_000  # multiplications a sample
 _BFLOAT16_LOSS = 0.05  # the share of one step's gain that its rounding may cost, or misreport
 
 
@@ -129,7 +128,7 @@ class Surrogate:
     def _bfloat16_serves(self) -> bool:
         network, region = self._network, self._trial
         assert network
-        if network.multiplications < _WORTH_BFLOAT16 or not has_fast_bfloat16(region.centre.device):
+        if not gains_from_bfloat16(network, region.centre.device):
             return False
         rough = self._runnable(network, bfloat16=True)
 

@@ -165,7 +165,6 @@ class Layers(Builder):
         super().__init__(input_shape)
         self.width = 1.0
         self.activation: type[Op] = ops.Relu
-        self.normalises = True
         self._random = np.random.default_rng(seed)
         self._drawn = 0
 
@@ -205,7 +204,7 @@ class Layers(Builder):
         )
         zeros, ones = np.zeros(outputs, "f4"), np.ones(outputs, "f4")
         conv = Conv(weight, zeros, (stride, stride), (*before, *after), groups=groups)
-        if normalised and self.normalises:
+        if normalised:
             conv = NormalisedConv(**conv.settings(), gain=ones, mean=zeros, variance=ones)
         self.add(conv, name="conv")
         return self.activate() if activated else self.last

@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mantlet.evaluation.kernels import has_fast_bfloat16
+from mantlet.evaluation.kernels import channels_last, gains_from_bfloat16
 from mantlet.network import Network, Node, to_module
 from mantlet.network.ops import Affine
 from mantlet.network.simplify import simplify
 from mantlet.training.heads import Softmax
 from mantlet.training.layers import Bottleneck, deployable, learnable
-
-_WORTH_BFLOAT16 = 200_000  # multiplications a sample
 
 
 class Judged(NamedTuple):
@@ -38,7 +36,7 @@ class Trainee(nn.Module):
         self.log_gain = nn.Parameter(torch.zeros(()), requires_grad=False)
         self.beta = 0.0
         """The weight of a bottleneck's divergence in the loss."""
-        self._is_halved = body.multiplications >= _WORTH_BFLOAT16 and has_fast_bfloat16(device)
+        self._is_halved = gains_from_bfloat16(body, device)
         self._latents = [layer for layer in self.body.layers if isinstance(layer.op, Bottleneck)]
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.redraw()
@@ -98,5 +96,4 @@ class Trainee(nn.Module):
 
 
 def _laid_out(x: Tensor) -> Tensor:
-    # With one channel `contiguous` would keep the old strides, and the output would follow them.
-    return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) if x.ndim == 4 else x
+    return channels_last(x) if x.ndim == 4 else x
