@@ -46,3 +46,6 @@ def test_threshold_meets_the_false_alarm_rate():
     twice = stats.t.sf(threshold(points, 50, confirmed=True), 49) ** 2
     assert 2 * points * twice == pytest.approx(rate)
     assert threshold(1, 10**6) == 4.5
+    for group in 200, 201, 1_000, 10**9:
+        expected = stats.t.isf(rate / 2 / points, group - 1)
+        assert threshold(points, group) == pytest.approx(expected, rel=1e-6)

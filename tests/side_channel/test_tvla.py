@@ -44,6 +44,16 @@ def test_agrees_with_scipy(engine, dtype):
     assert [step.max_abs_t, step.second_order_max_abs_t] == pytest.approx(early)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4"])
+def test_the_whole_range_of_a_type_at_a_ragged_size_and_an_odd_address(engine, dtype):
+    rng, size = np.random.default_rng(0), np.dtype(dtype).itemsize
+    traces = np.frombuffer(rng.bytes(1 + 75 * 8_203 * size), dtype, offset=1).reshape(75, -1)
+    groups = rng.integers(0, 2, len(traces))
+    result = tvla(traces, groups=groups)
+    np.testing.assert_allclose(result.t, scipy_t(traces, groups), atol=1e-9)
+    np.testing.assert_allclose(result.second_order.t, scipy_t(traces, groups, 2), atol=1e-9)
+
+
 @pytest.mark.parametrize(("dtype", "offset"), [("i2", 32_000), ("f8", 10**15), ("u8", 2**63 + 99)])
 def test_a_large_offset_changes_nothing(engine, dtype, offset):
     traces, groups = noise(400, 20)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -82,8 +83,23 @@ def threshold(points: int, smaller_group: int, *, confirmed: bool = False) -> fl
     with the fewest degrees of freedom that Welch's test can have. With `confirmed`, it is the
     limit for `confirmed_t`. It is never below the customary 4.5.
     """
-    from scipy.special import stdtrit
-
     tail = FALSE_ALARM_RATE / (2 * max(points, 1))
-    limit = -stdtrit(smaller_group - 1, np.sqrt(tail) if confirmed else tail)
-    return max(TVLA_THRESHOLD, float(limit))
+    return max(TVLA_THRESHOLD, _student_limit(tail**0.5 if confirmed else tail, smaller_group - 1))
+
+
+def _student_limit(tail: float, freedom: int) -> float:
+    """The t that is passed with the chance `tail`."""
+    if freedom < 200:
+        from scipy.special import stdtrit
+
+        return -float(stdtrit(freedom, tail))
+    # Fisher's series (Abramowitz and Stegun, 26.7.5) is right to six digits here, and spares the
+    # import of SciPy, which takes longer than a small test.
+    z = -NormalDist().inv_cdf(tail)
+    terms = (
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

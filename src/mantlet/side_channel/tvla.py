@@ -23,8 +23,8 @@ from mantlet.side_channel.traces.sums import PowerSums
 CERTAIN = 1e9
 """Stands for an infinite t, which JSON cannot hold."""
 
-# Values from which the kernel repays loading numba. Whoever holds an array is likely to call again.
-_COMPILE_FOR_FILE, _COMPILE_FOR_ARRAY = 2**28, 2**23
+# Values from which the kernel repays compiling. Whoever holds an array is likely to call again.
+_COMPILE_FOR_FILE, _COMPILE_FOR_ARRAY = 2**25, 2**22
 _KERNEL = "mantlet.side_channel.traces.kernel"
 _BLOCK_BYTES = 2**26
 _STEPS = 10

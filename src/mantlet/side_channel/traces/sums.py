@@ -28,11 +28,7 @@ class PowerSums:
         self._sums = np.zeros((2, 4, samples))
         self._origins = [np.zeros(samples), np.zeros(samples)]
         self._threads = threads
-        self._add_powers: Callable[..., None] = _add_powers
-        if compiled:
-            from mantlet.side_channel.traces.kernel import add_powers
-
-            self._add_powers = add_powers
+        self._compiled = compiled
         strips = max(1, min(cores, samples // _NARROWEST_STRIP))
         self._strips = list(itertools.pairwise(samples * n // strips for n in range(strips + 1)))
 
@@ -40,7 +36,6 @@ class PowerSums:
         # float64 would round 64-bit integers and long doubles before the origin was taken off.
         is_wide = block.itemsize >= 8 and block.dtype.newbyteorder("=") != np.float64
         block = block if is_wide else _native(block)
-        add_powers = _add_powers if is_wide else self._add_powers
         jobs = []
         for group, rows in enumerate((np.flatnonzero(~in_second), np.flatnonzero(in_second))):
             if not len(rows):
@@ -50,6 +45,11 @@ class PowerSums:
                 self._origins[group] = middle.astype(np.longdouble if is_wide else np.float64)
             self.counts[group] += len(rows)
             origin, sums = self._origins[group], self._sums[group]
+            add_powers: Callable[..., None] = _add_powers
+            if self._compiled and not is_wide and origin.dtype == np.float64:
+                from mantlet.side_channel.traces.kernel import compiled
+
+                add_powers = compiled(block.dtype)
             jobs += [
                 self._threads.submit(add_powers, block, rows, origin, sums, *strip)
                 for strip in self._strips
@@ -72,11 +72,9 @@ class PowerSums:
 
 
 def _native(block: NDArray) -> NDArray:
-    """Contiguous, aligned, and in a type that the kernel takes and that holds every value."""
+    """Contiguous, and in a type that the kernel takes and that holds every value."""
     dtype = block.dtype.newbyteorder("=")
-    block = np.require(block, dtype if dtype in _KERNEL_TYPES else "f4", ["C", "A", "E"]).view()
-    block.flags.writeable = False  # as a mapped file is, so that one compiled kernel serves
-    return block
+    return np.require(block, dtype if dtype in _KERNEL_TYPES else "f4", ["C", "E"])
 
 
 def _middle(rows: NDArray) -> NDArray:
