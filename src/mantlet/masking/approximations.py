@@ -11,7 +11,6 @@ from typing import Literal
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from numpy.typing import NDArray
-from scipy import special
 
 from mantlet.errors import InputError
 
@@ -35,10 +34,16 @@ class Curve:
         return self.function(x)
 
 
+def _gelu(x: NDArray) -> NDArray:
+    from scipy.special import ndtr
+
+    return x * ndtr(x)
+
+
 SIGMOID = Curve(lambda x: 0.5 + 0.5 * np.tanh(x / 2), "odd")
 TANH = Curve(np.tanh, "odd")
 SILU = Curve(lambda x: x * SIGMOID.function(x), "even", slope=1.0)
-GELU = Curve(lambda x: x * special.ndtr(x), "even", slope=1.0)
+GELU = Curve(_gelu, "even", slope=1.0)
 GELU_TANH = Curve(
     lambda x: 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))), "even", slope=1.0
 )
