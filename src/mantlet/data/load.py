@@ -23,14 +23,22 @@ _SPLIT_SEED = 0
 
 
 def load_data(
-    source: Any, *, bounds: Bounds = None, limit: int | None = None, fitting: bool = True
+    source: Any,
+    *,
+    bounds: Bounds = None,
+    limit: int | None = None,
+    fitting: bool = True,
+    scale: Any = 1.0,
+    mean: Any = 0.0,
+    std: Any = 1.0,
 ) -> Dataset:
     """Reads labelled data. Values are decoded when a split is first used.
 
     `source` is a file, a folder, a name such as "mnist", `(x, y)` arrays or tensors, a DataLoader,
     a `(train, test)` pair of those, a mapping with keys such as `x_train`, or a Dataset.
     `bounds` is `(low, high)`, `"low,high"` or `"data"`; without it the data is images.
-    `limit` keeps the first test samples.
+    `limit` keeps the first test samples. Images that come as `(pixel * scale - mean) / std`
+    are turned back into pixels.
 
     A caller that fits nothing passes `fitting=False`, and unsplit arrays or loaders are then all
     test data. A file is split the same way for every caller, so that no command tests on what
@@ -40,20 +48,22 @@ def load_data(
         dataset = source
     elif isinstance(source, str | os.PathLike):
         parse_bounds(bounds)  # before a long download
-        dataset = assemble(read_path(source), bounds)
+        dataset = assemble(read_path(source), bounds, undo=(scale, mean, std))
     else:
         parts = read_memory(source)
         if not fitting and set(parts) == {"all"}:
             parts = {"test": parts["all"]}
-        dataset = assemble(parts, bounds, range_from_test=not fitting)
+        dataset = assemble(parts, bounds, range_from_test=not fitting, undo=(scale, mean, std))
     return dataset if limit is None else dataset.limited(limit)
 
 
-def assemble(source: Source, bounds: Bounds = None, *, range_from_test: bool = False) -> Dataset:
+def assemble(
+    source: Source, bounds: Bounds = None, *, range_from_test: bool = False, undo: tuple = (1, 0, 1)
+) -> Dataset:
     limits = parse_bounds(bounds)
     parts = _chosen(source)
     labels, class_names, class_count = number_labels(parts)
-    readers = [_Reader(part, y, limits) for part, y in zip(parts, labels, strict=True)]
+    readers = [_Reader(part, y, limits, undo) for part, y in zip(parts, labels, strict=True)]
     train, test = readers[0], readers[-1]
     if train.shape != test.shape:
         raise InputError(
@@ -130,6 +140,8 @@ class _Reader:
     samples: Samples
     y: NDArray[np.int64]
     limits: tuple[float, float] | str | None
+    undo: tuple
+    """The scale, mean and std that images may have been normalised with."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -158,8 +170,14 @@ class _Reader:
         self._check(values)
         if self.limits is not None:
             return values, None
-        white = pixels.white_level(values, self.samples.origin)
-        return pixels.as_channels_first(values, self.samples), white
+        images = pixels.as_channels_first(values, self.samples)
+        try:
+            return images, pixels.white_level(values, self.samples.origin)
+        except InputError:
+            if (plain := pixels.unnormalised(images, *self.undo)) is None:
+                raise
+        log.info("%s is normalised, and was turned back into pixels.", self.samples.origin)
+        return plain, 1
 
     def _check(self, values: NDArray) -> None:
         origin = self.samples.origin

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from mantlet.data.samples import (
     reading,
 )
 from mantlet.errors import InputError
+from mantlet.progress import log
 
 
 def read_memory(source: Any) -> Source:
@@ -44,9 +46,13 @@ def _samples(source: Any, origin: str) -> Samples:
     if _is_torch(source, "DataLoader"):
         names = getattr(source.dataset, "classes", None)
         class_names = tuple(map(str, names)) if isinstance(names, list | tuple) else None
-        # Iterating draws a seed from the global generator, which belongs to the caller.
-        with sys.modules["torch"].random.fork_rng(devices=[]):
+        torch, source = sys.modules["torch"], _in_order(source)
+        # Iterating draws from the global generator, which belongs to the caller.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
             x, y = _gathered(source, origin)
+            if not isinstance(source.dataset, torch.utils.data.IterableDataset):
+                _notice_randomness(source, x, origin)
     elif _is_pair(source):
         x, y = map(_array, source)
     else:
@@ -55,6 +61,35 @@ def _samples(source: Any, origin: str) -> Samples:
             f"{type(source).__name__}"
         )
     return Samples(origin, x.shape, lambda: x, y, class_names)
+
+
+def _in_order(loader: Any) -> Any:
+    """Every sample, in the data set's order: splits and seeds must not depend on a shuffle."""
+    data, sampler = sys.modules["torch.utils.data"], loader.sampler
+    if type(loader) is not data.DataLoader or loader.batch_size is None:
+        return loader
+    rows: Any
+    if type(sampler) is data.SubsetRandomSampler:
+        rows = sorted(map(int, sampler.indices))
+    elif type(sampler) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler):
+        whole = getattr(sampler, "data_source", loader.dataset)
+        if type(sampler) is data.RandomSampler and len(sampler) != len(whole):
+            return loader
+        rows = range(len(whole))
+    else:
+        return loader
+    kept = "batch_size", "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context"
+    return data.DataLoader(loader.dataset, sampler=rows, **{k: getattr(loader, k) for k in kept})
+
+
+def _notice_randomness(loader: Any, x: NDArray, origin: str) -> None:
+    again, _ = _gathered(islice(loader, 1), origin)
+    if not np.array_equal(again, x[: len(again)], equal_nan=x.dtype.kind == "f"):
+        log.warning(
+            "The loader of %s is random, and mantlet reads it once. For new variations in each "
+            "epoch, give plain samples and train's augment option.",
+            origin,
+        )
 
 
 def _gathered(batches: Iterable[Any], origin: str) -> tuple[NDArray, NDArray]:

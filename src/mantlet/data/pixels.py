@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from mantlet.progress import log
 
 _NOT_IMAGES = "For sensor or feature data, give --bounds LOW,HIGH or --bounds data."
 _ROUNDING = 1e-5
+_UNDOING = 1e-3
 _DARKEST_WHITE = 32
 _SMALLEST_SIDE = 8
 
@@ -55,8 +57,8 @@ def white_level(values: NDArray, origin: str) -> int:
     if low < 0 or high > 255:
         raise InputError(
             f"{origin} has values from {low:g} to {high:g}, which cannot be pixels (0 to 1, or "
-            f"bytes). {_NOT_IMAGES} For normalised images, give the plain ones with --mean and "
-            "--std."
+            f"bytes). {_NOT_IMAGES} For normalised images, give the --mean and --std that they "
+            "were normalised with."
         )
     if values.dtype.kind == "f" and any((block != np.rint(block)).any() for block in _cut(values)):
         raise InputError(
@@ -71,6 +73,23 @@ def white_level(values: NDArray, origin: str) -> int:
             )
         log.warning("%s: the brightest pixel is %g of 255. %s", origin, high, _NOT_IMAGES)
     return 255
+
+
+def unnormalised(images: NDArray, scale: Any, mean: Any, std: Any) -> NDArray[np.float32] | None:
+    """The pixels that give `images` as `(pixel * scale - mean) / std`, if there are such."""
+    try:
+        scale, mean, std = (np.reshape(np.float32(v), (-1, 1, 1)) for v in (scale, mean, std))
+        with np.errstate(all="ignore"):
+            x = np.multiply(images, std, out=np.empty(images.shape, np.float32))
+            x += mean
+            x /= scale
+    except (TypeError, ValueError):
+        return None
+    if not (x.min() >= -_UNDOING and x.max() <= 1 + _UNDOING):
+        return None
+    if all(np.abs(part - np.rint(part * 255) / 255).max() < _ROUNDING for part in _cut(x)):
+        np.divide(np.rint(np.multiply(x, 255, out=x), out=x), 255, out=x)  # the very bytes
+    return x
 
 
 def to_unit_range(values: NDArray, white: int) -> NDArray[np.float32]:

@@ -78,7 +78,7 @@ def guard(
         raise InputError(f"--method {method} has no masked form, so it fits no --device")
     if out is not None:
         check_file(out)
-    dataset = load_data(data, bounds=bounds, limit=limit)
+    dataset = load_data(data, bounds=bounds, limit=limit, scale=scale, mean=mean, std=std)
     domain, radius = dataset.domain, positive_eps(eps, dataset.domain)
     network, dataset = read_model(model, dataset, scale=scale, mean=mean, std=std)
     calibration.check_false_alarms(false_alarms, len(dataset.train))

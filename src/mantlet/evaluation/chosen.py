@@ -1,5 +1,6 @@
 """Attacks that the caller names. They meet the model as it is, as in the papers that use them."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -35,7 +36,8 @@ def choose(
     table: dict[str, Callable[..., Tensor]] = {}
     for attack in chosen:
         if callable(attack):
-            name = getattr(attack, "__name__", "custom")
+            check_arguments(attack, "an attack", "model", "x", "y", "threat")
+            name = name_of(attack)
             table[f"{name} {len(table) + 1}" if name in table else name] = partial(_own, attack)
         elif attack in _BUILT_IN:
             table[attack] = _BUILT_IN[attack]
@@ -46,6 +48,21 @@ def choose(
     elif "transfer" in chosen:
         raise InputError("the transfer attack needs a model to take gradients from: give --source")
     return table
+
+
+def name_of(function: Any) -> str:
+    """Of a user's function, `partial`, class or callable object."""
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def check_arguments(function: Callable[..., Any], role: str, *names: str) -> None:
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError as error:
+        raise InputError(
+            f"{role} is a function of ({', '.join(names)}), and {name_of(function)} is not: {error}"
+        ) from None
 
 
 def _own(attack: Attack, model: Model, x: Tensor, goal: Tensor, threat: Threat, **_: Any) -> Tensor:

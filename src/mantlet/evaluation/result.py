@@ -94,6 +94,10 @@ class Evaluation:
     seconds: float = field(compare=False)
     examples: tuple[Example, ...] = field(metadata=NOT_IN_JSON, compare=False, repr=False)
     """The first few samples that attacks broke."""
+    outcomes: dict[str, NDArray[np.bool_]] = field(
+        default_factory=dict, metadata=NOT_IN_JSON, compare=False, repr=False
+    )
+    """Whether each sample counts as `clean`, as `robust` and as `certified`."""
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:

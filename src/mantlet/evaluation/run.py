@@ -77,9 +77,9 @@ def evaluate(
     if save_adversarial is not None:
         check_file(save_adversarial)
     named = [attack] if isinstance(attack, str) or callable(attack) else list(attack)
-    dataset = load_data(data, bounds=bounds, limit=limit, fitting=False)
-    threat = Threat(parse_eps(eps, dataset.domain, norm), norm, dataset.domain)
     device, preprocessing = best_device(), dict[str, Any](scale=scale, mean=mean, std=std)
+    dataset = load_data(data, bounds=bounds, limit=limit, fitting=False, **preprocessing)
+    threat = Threat(parse_eps(eps, dataset.domain, norm), norm, dataset.domain)
     full_precision = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
     with untouched(None, seed, device) as generator, full_precision:
         subject = open_subject(model, compiled, dataset, **preprocessing)
@@ -121,6 +121,11 @@ def evaluate(
         guard=evasion.result() if evasion else None,
         seconds=time.monotonic() - started,
         examples=tuple(found.examples),
+        outcomes={
+            "clean": outcome.correct,
+            "robust": outcome.robust,
+            "certified": outcome.certified,
+        },
     )
 
 

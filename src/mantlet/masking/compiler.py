@@ -46,8 +46,8 @@ def compile(
     options = Options.checked(target, device, unmasked, public_input, weights, name)
     command = toolchain.find_compiler(compiler)
     check_folder(out)
-    preprocessing = {"scale": scale, "mean": mean, "std": std}
-    dataset = load_data(data, bounds=bounds)
+    preprocessing: dict[str, Any] = {"scale": scale, "mean": mean, "std": std}
+    dataset = load_data(data, bounds=bounds, **preprocessing)
     guarded = read_guarded(model, dataset, **preprocessing)
     source = guarded or read_network(model, dataset, **preprocessing)
     network = classifier_of(source)

@@ -59,11 +59,14 @@ def check_preprocessing(
     mean: Numbers = None,
     std: Numbers = None,
     split: Split | None = None,
+    strict: bool = False,
+    may_be_untrained: bool = False,
 ) -> str | None:
     """If accuracy is near chance, log and return a warning with the preprocessing that fits.
 
     `model` (a Network or a module) already holds `scale`, `mean` and `std`. `accuracy`, if known,
     spares a run. `split` is the test split unless given. Nothing is ever changed.
+    If `strict`, a model near chance that other preprocessing mends is refused.
     """
     split = dataset.test if split is None else split
     if len(split) < _FEWEST or (accuracy is not None and accuracy >= _POOR):
@@ -99,7 +102,9 @@ def check_preprocessing(
             f"With {best} the model gets {scores[best]:.0%} of {len(sample)} samples right. "
             "Nothing was changed: give those options to use them."
         )
-    elif near_chance:
+        if strict and near_chance:
+            raise InputError(notice)
+    elif near_chance and not may_be_untrained:
         notice = (
             f"{shown}, near chance. The usual cause is wrong preprocessing, but no common --scale, "
             "--mean and --std does much better: check how the model was trained, and the order of "

@@ -58,6 +58,8 @@ class Network:
                 total += math.prod(node.shape) * node.op.weight[0].size
             elif isinstance(node.op, MatMul):
                 total += math.prod(node.shape) * shapes[node.inputs[0]][-1]
+            else:
+                total += getattr(node.op, "multiplications", 0)
         return total
 
     def up_to(self, name: str) -> "Network":

@@ -55,8 +55,8 @@ def predict(
     std: Numbers = 1.0,
 ) -> Prediction:
     """Runs a model file, a compiled folder, a `Network` or an `nn.Module` on the test data."""
-    dataset = _test_data(data, bounds, limit)
     preprocessing: dict[str, Any] = {"scale": scale, "mean": mean, "std": std}
+    dataset = _test_data(data, bounds, limit, preprocessing)
     opened, scores, flags = _open(model, dataset, preprocessing)
     dataset = match_classes(opened, dataset)
     test = dataset.test
@@ -67,10 +67,10 @@ def predict(
     return Prediction(len(test), accuracy, labels, dataset.class_names, test.source_rows, flagged)
 
 
-def _test_data(data: Any, bounds: Bounds, limit: int | None) -> Dataset:
+def _test_data(data: Any, bounds: Bounds, limit: int | None, given: dict[str, Any]) -> Dataset:
     """Predicting needs no ranges, so `--bounds data` here needs no training data either."""
     if parse_bounds(bounds) != "data" or isinstance(data, Dataset):
-        return load_data(data, bounds=bounds, limit=limit, fitting=False)
+        return load_data(data, bounds=bounds, limit=limit, fitting=False, **given)
     dataset = load_data(data, bounds=_ANY_NUMBER, limit=limit, fitting=False)
     test = dataset.test
     domain = replace(dataset.domain, low=test.x.min(0), high=test.x.max(0))

@@ -9,6 +9,8 @@ from torch import Generator, Tensor, nn
 
 from mantlet.attacks import Threat, perturb, pgd
 from mantlet.attacks.losses import Loss, cross_entropy, rival_scores, score_of
+from mantlet.errors import InputError
+from mantlet.evaluation.chosen import check_arguments, name_of
 from mantlet.progress import log
 from mantlet.training.trainee import Judged, Trainee
 
@@ -62,6 +64,8 @@ class Defence(nn.Module):
 
     is_robust = True
     """Whether it needs an eps, and weights are chosen by `withstands`."""
+    needs_graph = False
+    """Whether it bounds the model, which a user's module then has to be imported for."""
     weight = 0.0
     """Of the loss's second term; `--tradeoff` replaces it."""
 
@@ -196,6 +200,7 @@ class Intervals(Defence):
     """
 
     weight = 3.0
+    needs_graph = True
 
     def forward(self, step: Step) -> Tensor:
         clean, (x, y, threat, *_) = step.clean.loss, step.batch
@@ -224,4 +229,17 @@ DEFENCES: dict[str, type[Defence]] = {
 
 def defence_of(loss: Callable[[Step], Tensor]) -> type[Defence]:
     """A user's own loss, with ADV's attack."""
-    return type("Own", (Defence,), {"forward": staticmethod(loss)})
+    check_arguments(loss, "a defence", "step")
+
+    class Own(Defence):
+        def forward(self, step: Step) -> Tensor:
+            value = loss(step)
+            if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+                found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                raise InputError(
+                    f"the defence {name_of(loss)} must return the loss as a tensor of one value "
+                    f"that depends on the weights, and returned {found}"
+                )
+            return value
+
+    return Own

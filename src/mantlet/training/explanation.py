@@ -77,7 +77,7 @@ def explain(
     recipe = Recipe(cafe=True, epochs=epochs, minutes=minutes, seed=seed)
     if out is not None:
         check_folder(out)
-    dataset = load_data(data, bounds=bounds, limit=limit)
+    dataset = load_data(data, bounds=bounds, limit=limit, scale=scale, mean=mean, std=std)
     radius = positive_eps(eps, dataset.domain)
     job = Job.of(model, dataset, radius, recipe, scale=scale, mean=mean, std=std)
     dataset, recipe, layer, test = job.dataset, job.recipe, split_point(job.start), job.dataset.test

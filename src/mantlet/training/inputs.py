@@ -3,12 +3,22 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
+
+from mantlet.attacks.loop import untouched
 from mantlet.data import Dataset, Domain, parse_eps
 from mantlet.errors import InputError
-from mantlet.network import Network, check_preprocessing, read_with_data
+from mantlet.network import Network, Runner, check_preprocessing, read_with_data
 from mantlet.network.inputs import Numbers
+from mantlet.progress import log
+from mantlet.training.holdout import hold_out
+from mantlet.training.own_module import has_met_data, is_own_module
 
 Entry = TypeVar("Entry")
+
+_SAMPLES_TRIED = 200
+_LUCK = 0.15  # how far random weights may beat naming the commonest class
 
 
 def positive_eps(eps: float | str, domain: Domain) -> float:
@@ -25,6 +35,25 @@ def read_model(
     network, dataset = read_with_data(model, dataset, scale=scale, mean=mean, std=std)
     check_preprocessing(network, dataset, scale=scale, mean=mean, std=std, split=dataset.train)
     return network, dataset
+
+
+def read_trainee(
+    model: Any, dataset: Dataset, **preprocessing: Any
+) -> tuple[Network, Dataset, bool]:
+    """As `read_model`, and whether it is a module that has yet to learn anything."""
+    if not is_own_module(model):
+        return *read_model(model, dataset, **preprocessing), False
+    with untouched(model, 0, torch.device("cpu")):  # training mode is no slip here
+        network, dataset = read_with_data(model, dataset, **preprocessing)
+    tried, met_data = hold_out(dataset.train, _SAMPLES_TRIED)[0], has_met_data(model)
+    accuracy = np.mean(Runner(network)(tried.x).argmax(1) == tried.y)
+    is_untrained = not met_data and accuracy <= np.bincount(tried.y).max() / len(tried) + _LUCK
+    if not is_untrained or met_data is None:
+        options = {"split": dataset.train, "may_be_untrained": is_untrained, **preprocessing}
+        is_untrained &= not check_preprocessing(network, dataset, **options)
+    if is_untrained:
+        log.info("The module is no better than chance, so it learns as a new network does.")
+    return network, dataset, bool(is_untrained)
 
 
 def chosen(option: str, name: str, entries: Mapping[str, Entry]) -> Entry:

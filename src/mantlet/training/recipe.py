@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mantlet.errors import InputError
+from mantlet.evaluation.chosen import name_of
 from mantlet.output import MARK
 from mantlet.results import check_format
 from mantlet.training.architectures import ARCHITECTURES
@@ -94,7 +95,7 @@ class Recipe:
 
     def described(self) -> dict[str, Any]:
         """As JSON can hold it."""
-        own = {"defence": self.defence.__name__} if callable(self.defence) else {}
+        own = {"defence": name_of(self.defence)} if callable(self.defence) else {}
         return self.given() | own
 
     @property
@@ -110,6 +111,8 @@ def option(name: str) -> str:
 
 def _check(name: str, value: Any) -> None:
     if name == "defence" and callable(value):
+        if isinstance(value, type) and not issubclass(value, Defence):
+            raise InputError(f"the class {value.__name__} must derive from training.Defence")
         return
     if name in _NAMES:
         chosen(option(name), value if isinstance(value, str) else repr(value), _NAMES[name])

@@ -3,15 +3,18 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 
 from mantlet.attacks import Threat
 from mantlet.data import Bounds, Dataset, load_data, parse_eps
 from mantlet.errors import InputError
-from mantlet.network import Network, save
+from mantlet.fingerprint import fingerprint
+from mantlet.network import Network, save, to_module
 from mantlet.network.inputs import Numbers, Preprocessing
 from mantlet.output import check_file
 from mantlet.progress import log
@@ -20,11 +23,12 @@ from mantlet.training.assembly import new_network, sized_for, with_head, without
 from mantlet.training.defaults import completed, head_of
 from mantlet.training.heads import HEADS
 from mantlet.training.holdout import hold_out
-from mantlet.training.inputs import positive_eps, read_model
+from mantlet.training.inputs import positive_eps, read_trainee
 from mantlet.training.layers import deployable
 from mantlet.training.loop import Checkpoint, Trainer
+from mantlet.training.own_module import OwnModule, is_own_module
 from mantlet.training.recipe import LAYER_SETTINGS, Recipe, option, read_recipe
-from mantlet.training.saved_state import state_path
+from mantlet.training.saved_state import digest_of, state_path
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class Training:
     """The checkpoint that was kept."""
     checkpoints: tuple[Checkpoint, ...]
     network: Network = field(repr=False, metadata=NOT_IN_JSON)
+    """The trained model, which every other function takes."""
+    state_dict: dict[str, Tensor] | None = field(default=None, repr=False, metadata=NOT_IN_JSON)
+    """For the `load_state_dict` of an `nn.Module` that was trained as itself; else None."""
+
+    @property
+    def module(self) -> nn.Module:
+        """The trained model as `load` gives it: frozen, with its preprocessing inside."""
+        return to_module(self.network)
 
 
 def train(
@@ -93,7 +105,7 @@ def _train(
         raise InputError("--device sizes a new network, and --from keeps the model's: drop one")
     if out is not None:
         out = check_file(out)
-    dataset = load_data(data, bounds=bounds)
+    dataset = load_data(data, bounds=bounds, scale=scale, mean=mean, std=std)
     radius = (positive_eps if needs_eps else parse_eps)(0 if eps is None else eps, dataset.domain)
     job = Job.of(from_model, dataset, radius, recipe, device, scale=scale, mean=mean, std=std)
     result = job.run(out)
@@ -113,6 +125,10 @@ class Job:
     dataset: Dataset
     eps: float
     recipe: Recipe
+    is_untrained: bool = False
+    """Whether `given` has only its first, random weights."""
+    own: OwnModule | None = None
+    """Learns in place of `start`, where a user's module can."""
 
     @classmethod
     def of(
@@ -126,11 +142,11 @@ class Job:
         **preprocessing: Any,
     ) -> "Job":
         """A new network is sized for `device`, if one is named, under `compile`'s `firmware`."""
-        given = None
+        given, is_untrained, own = None, False, None
         if model is not None:
             for name in recipe.given().keys() & set(LAYER_SETTINGS):
                 raise InputError(f"--from keeps the model's layers: drop {option(name)}")
-            given, dataset = read_model(model, dataset, **preprocessing)
+            given, dataset, is_untrained = read_trainee(model, dataset, **preprocessing)
         elif preprocessing and not Preprocessing.of(**preprocessing).changes_nothing:
             raise InputError("--scale, --mean and --std describe your model, and none was given")
         if len(np.unique(dataset.train.y)) < 2:
@@ -148,7 +164,12 @@ class Job:
             raise InputError("--beta weighs the bottleneck of --head ecoc-vib")
         if recipe.tradeoff is not None and not recipe.method.weight:
             raise InputError("--tradeoff weighs a loss's second term, and this defence has none")
-        return cls(start, given, dataset, eps, recipe)
+        if given and is_own_module(model):
+            if recipe.method.needs_graph or recipe.cafe or recipe.head != "softmax":
+                log.info("The module learns as a graph: without dropout or batch statistics.")
+            else:
+                own = OwnModule.of(model, given, dataset, **preprocessing)
+        return cls(start, given, dataset, eps, recipe, is_untrained, own)
 
     @property
     def untrained(self) -> Network:
@@ -161,10 +182,17 @@ class Job:
         fitting, validation = splits = hold_out(dataset.train)
         log.info("Training on %s samples, with %s held out.", *(f"{len(s):,}" for s in splits))
         threat, state = Threat(self.eps, "linf", dataset.domain), out and self._state_file(out)
-        points = Trainer(self.start, self.classes, splits, threat, recipe, origin, state).run()
+        start = self.own.network if self.own else self.start
+        points = Trainer(start, self.classes, splits, threat, recipe, origin, state).run()
         commonest = np.bincount(validation.y).max() / len(validation)
         # With CAFE the earlier checkpoints compete too: it is kept only if it helps.
         best = _best(points, recipe.method.is_robust or recipe.cafe, commonest)
+        state_dict = None
+        if self.own:
+            state_dict = self.own.state_dict(best.network)
+            kept = [point is best for point in points].index(True)
+            points = tuple(replace(p, network=self.own.imported(p.network)) for p in points)
+            best = points[kept]
         # Features keep their scaling: their units differ too much to share a learning rate later.
         folds = not self.given and dataset.domain.is_image
         trained = without_standardiser(best.network) if folds else best.network
@@ -182,10 +210,11 @@ class Job:
             samples=len(fitting),
             epochs=points[-1].epochs,
             seconds=time.monotonic() - started,
-            given=points[0] if self.given else None,
+            given=None if origin == "fresh" else points[0],
             validation=best,
             checkpoints=points,
             network=replace(trained, provenance=provenance),
+            state_dict=state_dict,
         )
 
     def forget(self, out: Path) -> None:
@@ -198,17 +227,27 @@ class Job:
 
     @property
     def _origin(self) -> str:
-        if not self.given:
+        if not self.given or self.is_untrained:
             return "fresh"
         made = self.given.provenance
         is_alike = (made.get("defence"), made.get("eps")) == (self.recipe.defence, self.eps)
         return "robust" if is_alike and head_of(self.given) == self.recipe.head else "given"
 
     def _state_file(self, out: Path) -> Path:
+        return state_path(out, self.digest)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides the result."""
         train, domain = self.dataset.train, self.dataset.domain
         weights = [array for node in self.start.nodes for array in node.op.arrays().values()]
         arrays: list[Any] = [*weights, train.x, train.y, domain.low, domain.high, domain.eps_unit]
-        return state_path(out, (self.recipe.described(), self.eps), arrays)
+        settings: tuple[Any, ...] = self.recipe.described(), self.eps
+        if callable(self.recipe.defence):
+            settings += (fingerprint(self.recipe.defence),)
+        if self.own:
+            settings += (self.own.digest,)
+        return digest_of(settings, arrays)
 
 
 def _best(checkpoints: Sequence[Checkpoint], is_robust: bool, commonest: float) -> Checkpoint:

@@ -18,12 +18,16 @@ from mantlet.results import check_format
 STATE_FORMAT = 1
 
 
-def state_path(beside: Path, settings: object, arrays: Iterable[NDArray]) -> Path:
-    """Named after the job, so that no other job resumes from it or overwrites it."""
+def digest_of(settings: object, arrays: Iterable[NDArray]) -> str:
     digest = hashlib.sha256(repr(settings).encode())
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
-    return beside.with_name(f"{beside.name}.{digest.hexdigest()[:12]}.checkpoint")
+    return digest.hexdigest()[:12]
+
+
+def state_path(beside: Path, digest: str) -> Path:
+    """Named after the job, so that no other job resumes from it or overwrites it."""
+    return beside.with_name(f"{beside.name}.{digest}.checkpoint")
 
 
 def save_state(path: Path, state: Any) -> None:
