@@ -10,7 +10,7 @@ import pytest
 import mantlet
 from mantlet.cli import run
 from mantlet.errors import InputError
-from mantlet.masking import DEVICES, build, find_device, footprint, open_compiled
+from mantlet.masking import DEVICES, build, compiler, find_device, fitting, footprint, open_compiled
 from mantlet.masking.program import STEP_KINDS
 from mantlet.masking.thumb import transitions
 from mantlet.masking.thumb.library import _assembly
@@ -68,6 +68,15 @@ def test_it_prints_the_costs_and_any_trade(command, tmp_path):
 def test_bad_options_are_named(command, tmp_path, options, cause):
     status, text = command(*options)
     assert status == 2 and re.search(cause, text) and not (tmp_path / "out").exists()
+
+
+def test_too_many_weights_are_refused_before_calibration(command, monkeypatch):
+    monkeypatch.setattr(compiler, "quantise", None)
+    status, text = command("--device", "ram=2K,flash=1M")
+    assert status == 2 and "KB of RAM" in text
+    monkeypatch.setattr(fitting, "MAX_WEIGHTS", 100)
+    status, text = command()
+    assert status == 2 and "weights; the limit is 100" in text
 
 
 def test_sizes_are_read():

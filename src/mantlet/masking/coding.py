@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from mantlet.data.dataset import Domain
 from mantlet.masking.values import storage_order
 
+_CACHED_VALUES = 1 << 16
+
 
 @dataclass(frozen=True)
 class InputCoding:
@@ -45,5 +47,8 @@ class InputCoding:
 
     def flat(self, x: NDArray) -> NDArray[np.int32]:
         """One row of codes a sample, as firmware takes it."""
-        codes = self.encode(x).reshape(len(x), self.order.size)
-        return codes.take(np.argsort(self.order, axis=None), axis=1)
+        size, columns = self.order.size, np.argsort(self.order, axis=None)
+        codes, step = np.empty((len(x), size), np.int32), max(1, _CACHED_VALUES // size)
+        for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+            codes[rows] = self.encode(x[rows]).reshape(-1, size).take(columns, axis=1)
+        return codes

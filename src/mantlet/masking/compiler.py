@@ -7,7 +7,7 @@ from typing import Any
 from mantlet.data import load_data
 from mantlet.errors import CheckError
 from mantlet.masking import toolchain
-from mantlet.masking.fitting import require_fit
+from mantlet.masking.fitting import require_fit, require_room
 from mantlet.masking.folder import RECORD, REFERENCE, Firmware, Symbols, write_records
 from mantlet.masking.host_library import HostLibrary
 from mantlet.masking.integer_model import IntegerModel, classifier_of, quantise
@@ -52,6 +52,7 @@ def compile(
     source = guarded or read_network(model, dataset, **preprocessing)
     network = classifier_of(source)
     dataset = match_classes(network, dataset)
+    require_room(source, options, dataset.domain)
     integer_model = quantise(source, dataset, approximation=approximation, max_loss=max_loss)
     accuracy = integer_model.fidelity.float_accuracy
     check_preprocessing(network, dataset, accuracy, split=dataset.train, **preprocessing)

@@ -15,6 +15,10 @@ from mantlet.masking.lowering import Model, expanded, lower, require_supported, 
 from mantlet.masking.plan import Options, Plan
 from mantlet.masking.program import Program
 from mantlet.masking.thumb.library import Library, Meter
+from mantlet.network import ops
+
+MAX_WEIGHTS = 16_000_000
+"""Their shares nearly fill the flash that a Cortex-M maps, and the C compiler takes 6 GB."""
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,35 @@ def footprint(
     It assumes the costliest approximation, so the network still fits after training.
     `trades` are `public_input` and `weights`, as for `compile`.
     """
+    options = Options.checked(target or (None if device else "cortex-m4"), device, **trades)
+    program = _uncalibrated(model, domain)
+    needs, meter = require_fit(program, options), Meter(Library(Plan(program, options)))
+    return Footprint(*needs, round((meter.work + meter.generator).instructions))
+
+
+def require_room(model: Model, options: Options, domain: Domain) -> None:
+    """Refuses, before any calibration, a model whose weights alone are too many."""
+    size, device = _checked_weights(model) * (8 if options.masked else 4), options.device
+    if device and size > min(device.flash, device.ram if options.refreshes else device.flash):
+        require_fit(_uncalibrated(model, domain), options)
+
+
+def _checked_weights(model: Model) -> int:
+    layers = (node.op for node in whole(model).nodes)
+    count = sum(op.weight.size for op in layers if isinstance(op, ops.Dense | ops.Conv))
+    if count > MAX_WEIGHTS:
+        raise InputError(f"the model has {count:,} weights; the limit is {MAX_WEIGHTS:,}")
+    return count
+
+
+def _uncalibrated(model: Model, domain: Domain | None) -> Program:
     require_supported(whole(model))
+    _checked_weights(model)
     shape = whole(model).input_shape
     domain = domain or replace(Domain.pixels(shape), is_image=len(shape) == 3)
     model, coding = expanded(model), InputCoding(domain)
     noise = coding.decode(np.random.default_rng(0).integers(coding.levels, size=(8, *shape)))
-    program = lower(model, coding, extremes(whole(model), noise), LADDER[-1])
-    options = Options.checked(target or (None if device else "cortex-m4"), device, **trades)
-    needs, meter = require_fit(program, options), Meter(Library(Plan(program, options)))
-    return Footprint(*needs, round((meter.work + meter.generator).instructions))
+    return lower(model, coding, extremes(whole(model), noise), LADDER[-1])
 
 
 class _Bytes(NamedTuple):
