@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import binomtest
 
+from mantlet import workers
 from mantlet.data import Bounds, load_data
 from mantlet.detection import benign, calibration, examples
 from mantlet.detection.budget import Budget, check_latency, parse_memory
@@ -39,6 +40,7 @@ _SAMPLES, _VALUES = (600, 5500), 20_000_000
 _FEWEST_SAMPLES = 20
 
 
+@workers.alone()
 def guard(
     model: Any,
     data: Any,
