@@ -181,7 +181,7 @@ def test_large_firmware_gets_fewer_lanes_or_is_refused(tmp_path, monkeypatch):
     device = subject.Device(sound, np.random.default_rng(0))
     monkeypatch.setattr(campaign, "STATE_BYTES", 40 * device.lane_bytes)
     crew = campaign.Crew(device)
-    assert (crew.workers, crew.batch, assess(sound, 800).leaks) == (1, 31, False)
+    assert (crew.threads, crew.batch, assess(sound, 800).leaks) == (1, 31, False)
     monkeypatch.setattr(subject, "STATE_BYTES", 31 * device.lane_bytes)
     with pytest.raises(InputError, match="MB of RAM and weights"):
         assess(sound, 800)

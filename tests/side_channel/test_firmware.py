@@ -1,6 +1,8 @@
 """Short versions of the recorded runs, on what the compiler really emits."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -144,3 +146,11 @@ def test_the_attack_recovers_unmasked_weights(firmware, core, capsys, tmp_path):
 def test_the_attack_fails_on_masked_weights(firmware):
     result = mantlet.cpa(firmware(), 10_000)
     assert (result.recovered, result.correlation < 0.1) == (0, True)
+
+
+def test_leakage_does_not_import_torch(firmware):
+    code = "import sys; from mantlet.cli import run; run(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, "leakage", firmware(), "--traces=256"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "flagged, as it must be" in printed
+    assert "torch" not in printed.split()

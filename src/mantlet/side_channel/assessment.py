@@ -1,19 +1,24 @@
 """Simulated fixed-against-random tests of a compiled firmware, with their controls."""
 
-import dataclasses
 import math
 import time
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from mantlet import workers
+from mantlet.checkpoints import Journal, digest_of, journal_of
 from mantlet.errors import InputError
 from mantlet.masking import open_compiled
 from mantlet.progress import Progress, log
 from mantlet.side_channel import plan
-from mantlet.side_channel.campaign import Crew, Experiment, on_inputs, on_weights, split
-from mantlet.side_channel.findings import Findings, Leakage, Outcome
+from mantlet.side_channel.campaign import Crew, Experiment, Job, on_inputs, on_weights, split
+from mantlet.side_channel.findings import Findings, Leakage, Outcome, Summary
 from mantlet.side_channel.plan import Plan
 from mantlet.side_channel.simulator.machine import Divergence
 from mantlet.side_channel.simulator.program import Span
@@ -29,6 +34,7 @@ _EXPERIMENTS = {"inputs": on_inputs, "weights": on_weights}
 _TRACES = range(2 * COHORTS, 10**9 + 1)
 
 
+@workers.together()
 def leakage(
     folder: str | Path,
     traces: int | None = None,
@@ -46,6 +52,8 @@ def leakage(
         seconds: Without `traces`, the time to plan for: 120 s, and at most 10,000 traces.
         order: 2 tests pairs of points, which two shares are not meant to withstand.
         noise: The standard deviation of Gaussian noise on each sample, in bits.
+
+    Under torchrun the workers share the traces, and each gets the whole result.
     """
     check_traces(traces)
     if seconds is not None and (traces is not None or order == 2):
@@ -56,14 +64,8 @@ def leakage(
         raise InputError(f"the order must be 1 or 2, not {order}")
     if not 0 <= noise <= 1e6:
         raise InputError(f"noise must be from 0 to 1,000,000 bits, not {noise}")
-    return assess(
-        subject_of(open_compiled(folder)),
-        traces,
-        seconds=seconds,
-        order=order,
-        noise=noise,
-        seed=seed,
-    )
+    subject = subject_of(open_compiled(folder))
+    return assess(subject, traces, seconds=seconds, order=order, noise=noise, seed=seed)
 
 
 def check_traces(traces: int | None) -> None:
@@ -71,6 +73,7 @@ def check_traces(traces: int | None) -> None:
         raise InputError(f"traces must be from {_TRACES[0]} to {_TRACES[-1]:,}, not {traces}")
 
 
+@workers.together()
 def assess(
     subject: Subject,
     traces: int | None,
@@ -80,27 +83,33 @@ def assess(
     noise: float = 0.0,
     seed: int = 0,
 ) -> Leakage:
-    started, rng = time.monotonic(), np.random.default_rng(seed)
+    started, rng, team = time.monotonic(), np.random.default_rng(seed), workers.current()
+    firmware = digest_of((subject.program.segments, subject.waived), ())
+    options = traces and int(traces), seconds, order, float(noise), seed
+    team.require_same(firmware=firmware, options=options)
     device = Device(subject, rng)
     course = survey(device, rng)
-    if order == 2:
-        chosen = plan.in_pairs(course, int(traces or plan.USUAL_TRACES))
-    elif traces:
-        chosen = plan.whole(course, int(traces))
-    else:
-        # The controls are still to come, and take about as long as the survey did.
-        left = (seconds or BUDGET_SECONDS) - 2 * (time.monotonic() - started)
-        chosen = plan.within(left, course, Crew(device), *rng.spawn(1))
-        if chosen.traces < plan.USUAL_TRACES or chosen.steps < course.instructions:
-            share = f"{chosen.steps / course.instructions:.0%} of {course.instructions:,}"
-            log.info("The time budget allows %d traces on %s instructions", chosen.traces, share)
-    rng = np.random.default_rng([seed, 1])  # the same traces whether or not a budget chose them
-    bare = Device(subject, rng, randomness=False)
-    tests, controls = {}, {}
-    for name, design in _EXPERIMENTS.items():
-        task = f"Leakage test on {name}"
-        tests[name] = run_test(task, device, design(device, rng), course, chosen, noise, rng)
-        controls[name] = _control(name, bare, design(bare, rng), course, chosen, noise, rng)
+    with journal_of("leakage", lambda: digest_of((firmware, options), ())) as journal:
+        if order == 2:
+            chosen = plan.in_pairs(course, int(traces or plan.USUAL_TRACES))
+        elif traces:
+            chosen = plan.whole(course, int(traces))
+        else:
+            # The controls are still to come, and take about as long as the survey did.
+            left = (seconds or BUDGET_SECONDS) - 2 * (time.monotonic() - started)
+            choice = journal.step(lambda: plan.within(left, course, Crew(device), *rng.spawn(1)))
+            chosen = plan.in_passes(course, *choice)
+            if chosen.traces < plan.USUAL_TRACES or chosen.steps < course.instructions:
+                share = f"{chosen.steps / course.instructions:.0%} of {course.instructions:,}"
+                log.info(
+                    "The time budget allows %d traces on %s instructions", chosen.traces, share
+                )
+        rng = np.random.default_rng([seed, 1])  # the same traces whether or not a budget chose them
+        bare, bench = Device(subject, rng, randomness=False), _Bench(course, noise, rng, journal)
+        tests, controls = {}, {}
+        for name, design in _EXPERIMENTS.items():
+            tests[name] = bench.test(f"Leakage test on {name}", device, design(device, rng), chosen)
+            controls[name] = bench.control(f"Control on {name}", bare, design(bare, rng), chosen)
     counted = [test for name, test in tests.items() if name not in subject.waived]
     too_few = not traces and chosen.traces < plan.ENOUGH_TRACES
     leaks, verdict = _verdict(tests, controls, subject.waived, too_few)
@@ -118,66 +127,73 @@ def assess(
         waived=subject.waived,
         tests=tests,
         controls=controls,
-        seconds=time.monotonic() - started,
+        seconds=team.first(lambda: time.monotonic() - started),
     )
 
 
-def run_test(
-    task: str,
-    device: Device,
-    experiment: Experiment,
-    course: Survey,
-    chosen: Plan,
-    noise: float,
-    rng: np.random.Generator,
-    *,
-    until_flagged: bool = False,
-) -> Outcome:
-    counts = split(chosen.traces, COHORTS)
-    comparisons = chosen.comparisons * FIXED_VALUES * len(_EXPERIMENTS)
-    limit = threshold(comparisons, min(counts), confirmed=True)
-    findings = Findings(device.subject, course, list(experiment.fixed), limit)
-    crew, progress = Crew(device), Progress(task, chosen.traces * chosen.steps)
+@dataclass(frozen=True)
+class _Bench:
+    """What the tests of one firmware and their controls have in common."""
 
-    def run_pass(spans: list[Span]) -> None:
-        windows = [chosen.window(span, counts, noise) for span in spans]
-        crew.fill(windows, experiment, course.instructions, progress, rng)
-        jobs = zip(windows, rng.spawn(len(windows)), strict=True)
-        crew.map(lambda job: findings.add(job[0], job[0].t(job[1])), jobs)
+    course: Survey
+    noise: float
+    rng: np.random.Generator
+    journal: Journal
 
-    for spans in chosen.passes:
-        while spans:
+    def test(
+        self,
+        task: str,
+        device: Device,
+        experiment: Experiment,
+        chosen: Plan,
+        until_flagged: bool = False,
+    ) -> Outcome:
+        counts = split(chosen.traces, COHORTS)
+        comparisons = chosen.comparisons * FIXED_VALUES * len(_EXPERIMENTS)
+        limit = threshold(comparisons, min(counts), confirmed=True)
+        findings = Findings(device.subject, self.course, list(experiment.fixed), limit)
+        crew, progress = Crew(device), Progress(task, chosen.traces * chosen.steps)
+
+        def run_pass(spans: list[Span], jobs: list[Job], noises: list) -> tuple[Any, list[Summary]]:
+            """Where the traces first left lock-step, or else a summary of each window."""
+            windows = [chosen.window(span, counts, self.noise) for span in spans]
+            parting = None
             try:
-                run_pass(spans)
-                break
-            except Divergence as parting:
+                crew.fill(windows, jobs, experiment, self.course.instructions, progress)
+            except Divergence as error:
+                parting = error.step, error.kind, error.address
+            if partings := list(filter(None, crew.team.gather(parting))):
+                return min(partings), []
+            own = crew.merge(windows, jobs)
+            judged = crew.map(lambda n: findings.summary(windows[n], windows[n].t(noises[n])), own)
+            numbered = sorted(chain(*crew.team.gather(list(zip(own, judged, strict=True)))))
+            return None, [summary for _, summary in numbered]
+
+        for spans in chosen.passes:
+            while spans:
+                # Drawn for a pass that is only read back too, so that later ones get their own.
+                draws = crew.jobs(counts, self.rng), self.rng.spawn(len(spans))
+                parting, summaries = self.journal.step(partial(run_pass, spans, *draws))
+                for summary in summaries:
+                    findings.add(Summary(*summary))
+                if not parting:
+                    break
                 # Traces line up only until here, and no device gets to a second inference.
-                findings.divergence = parting.with_traceback(None)
-                before = [Span(start, min(end, parting.step)) for start, end in spans]
+                findings.divergence = parting
+                before = [Span(start, min(end, parting[0])) for start, end in spans]
                 spans = [s for s in before if s.start < s.end and not experiment.carries_state]
-        if findings.divergence or (until_flagged and findings.leaks):
-            break
-    return findings.outcome(chosen.traces)
+            if findings.divergence or (until_flagged and findings.leaks):
+                break
+        return findings.outcome(chosen.traces)
 
-
-def _control(
-    name: str,
-    bare: Device,
-    experiment: Experiment,
-    course: Survey,
-    tested: Plan,
-    noise: float,
-    rng: np.random.Generator,
-) -> Outcome:
-    """With few traces first, and with as many as the test had if those are not enough."""
-    experiment = dataclasses.replace(experiment, carries_state=False)
-    for traces in sorted({min(plan.FEWEST_TRACES, tested.traces), tested.traces}):
-        chosen = plan.for_control(course, tested, traces)
-        task = f"Control on {name}"
-        outcome = run_test(task, bare, experiment, course, chosen, noise, rng, until_flagged=True)
-        if outcome.leaks:
-            break
-    return outcome
+    def control(self, task: str, bare: Device, experiment: Experiment, tested: Plan) -> Outcome:
+        """With few traces first, and with as many as the test had if those are not enough."""
+        experiment = replace(experiment, carries_state=False)
+        for traces in sorted({min(plan.FEWEST_TRACES, tested.traces), tested.traces}):
+            chosen = plan.for_control(self.course, tested, traces)
+            if (outcome := self.test(task, bare, experiment, chosen, until_flagged=True)).leaks:
+                break
+        return outcome
 
 
 def _verdict(

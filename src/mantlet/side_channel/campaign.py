@@ -1,15 +1,17 @@
-"""Runs a test's cohorts through the simulator, on all cores, into the windows' sums."""
+"""Runs a test's cohorts through the simulator, on all workers and cores, into the windows' sums."""
 
 import math
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numba
 import numpy as np
 
+from mantlet import workers
 from mantlet.progress import Progress
 from mantlet.side_channel.simulator.machine import Machine, Recording
 from mantlet.side_channel.simulator.micro import BLOCK, MAX_LANES
@@ -63,18 +65,36 @@ def split(total: int, parts: int) -> list[int]:
     return [(total + part) // parts for part in range(parts)]
 
 
+class Job(NamedTuple):
+    """Batches of one cohort's traces, which one thread runs one after another."""
+
+    worker: int
+    cohort: int
+    batches: list[int]
+    rng: np.random.Generator
+
+
 class _Stopped(Exception):
     pass
 
 
 class Crew:
-    """As many threads, with as many lanes each, as the cores and the memory allow."""
+    """As many threads, with as many lanes each, as the cores and the memory allow.
+
+    The workers of a machine divide both, and so draw the traces that one process there would.
+    """
 
     def __init__(self, device: Device) -> None:
-        self.device = device
-        blocks = STATE_BYTES // (device.lane_bytes * BLOCK)
-        self.workers = min(numba.config.NUMBA_NUM_THREADS, blocks)  # type: ignore[attr-defined]
-        self.batch = min(blocks // self.workers * BLOCK, MAX_LANES) - 1
+        self.device, self.team = device, workers.current()
+        cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+        if "NUMBA_NUM_THREADS" not in os.environ:
+            cores //= self.team.on_this_machine
+        blocks = max(STATE_BYTES // (device.lane_bytes * BLOCK * self.team.on_this_machine), 1)
+        self.threads = max(min(cores, blocks), 1)
+        offers = self.team.gather((self.threads, min(blocks // self.threads * BLOCK, MAX_LANES)))
+        self.seats = [rank for rank, (threads, _) in enumerate(offers) for _ in range(threads)]
+        """For each thread of the whole team, its worker."""
+        self.batch = min(lanes for _, lanes in offers) - 1
         """Traces a machine. One more lane, the pilot, holds every batch to the same path."""
         self._stop = threading.Event()
 
@@ -91,28 +111,34 @@ class Crew:
                 raise
 
         self._stop.clear()
-        with ThreadPoolExecutor(self.workers) as pool:
+        with ThreadPoolExecutor(self.threads) as pool:
             try:
                 return list(pool.map(guarded, items))  # type: ignore[arg-type]
             finally:
                 self._stop.set()
 
+    def jobs(self, counts: Sequence[int], rng: np.random.Generator) -> list[Job]:
+        """The whole team's. A worker gets neighbours, so that it has few cohorts' sums to send."""
+        seats, shares = len(self.seats), []
+        for cohort, count in enumerate(counts):
+            batches = split(count, math.ceil(count / self.batch))
+            parts = min(seats // math.gcd(seats, COHORTS), len(batches))
+            shares += [(cohort, batches[part::parts], rng.spawn(1)[0]) for part in range(parts)]
+        return [Job(self.seats[n * seats // len(shares)], *job) for n, job in enumerate(shares)]
+
     def fill(
         self,
         windows: Sequence[Window],
+        jobs: Sequence[Job],
         experiment: Experiment,
         instructions: int,
         progress: Progress,
-        rng: np.random.Generator,
     ) -> None:
-        jobs: list[tuple[int, list[int], np.random.Generator]] = []
-        for cohort, count in enumerate(windows[0].counts):
-            batches = split(count, math.ceil(count / self.batch))
-            parts = min(self.workers // math.gcd(self.workers, COHORTS), len(batches))
-            jobs += [(cohort, batches[part::parts], rng.spawn(1)[0]) for part in range(parts)]
+        """With this worker's traces."""
+        own = [job for job in jobs if job.worker == self.team.rank]
 
-        def run(job: tuple[int, list[int], np.random.Generator]) -> None:
-            cohort, batches, rng = job
+        def run(job: Job) -> None:
+            _, cohort, batches, rng = job
             secrets, machine = experiment.secrets(cohort), self.device.machine(max(batches) + 1)
             if experiment.carries_state:
                 self.device.switch_on(machine, secrets, rng)
@@ -128,9 +154,21 @@ class Crew:
                 for window in windows:
                     recording = self.record(machine, window.span, window.needs_samples)
                     window.add(cohort, recording, lanes, rng)
-                    progress.advance(size * (window.span.end - window.span.start))
+                    steps = window.span.end - window.span.start
+                    progress.advance(size * steps * len(jobs) / len(own))
 
-        self.map(run, jobs)
+        self.map(run, own)
+
+    def merge(self, windows: Sequence[Window], jobs: Sequence[Job]) -> list[int]:
+        """Adds up each window's sums on one worker. Gives the numbers of this worker's windows."""
+        team, busy = self.team, sorted({job.worker for job in jobs})
+        cohorts = {job.cohort for job in jobs if job.worker == team.rank}
+        owners = [busy[number % len(busy)] for number in range(len(windows))]
+        for window, owner in zip(windows, owners, strict=True):
+            sent = window.sums_of(cohorts) if cohorts and owner != team.rank else None
+            for received in filter(None, team.gather(sent, to=owner)):
+                window.absorb(*received)
+        return [number for number, owner in enumerate(owners) if owner == team.rank]
 
     def record(self, machine: Machine, span: Span, samples: bool = False) -> Recording:
         self._skip_to(machine, span.start - _LEAD_IN)

@@ -160,9 +160,9 @@ def _capture(
     progress, lock = Progress("Simulating traces", traces), threading.Lock()
 
     def run(job: tuple[int, np.random.Generator]) -> None:
-        worker, rng = job
+        thread, rng = job
         machine = device.machine(max(batches) + 1)
-        for size in batches[worker :: crew.workers]:
+        for size in batches[thread :: crew.threads]:
             device.switch_on(machine, secrets, rng)
             codes = device.start(machine, secrets, rng)
             samples = np.vstack([crew.record(machine, span, True).samples for span in spans])
@@ -170,4 +170,4 @@ def _capture(
                 use(codes[:, 1 : 1 + size], samples[:, 1 : 1 + size])
                 progress.advance(size)
 
-    crew.map(run, enumerate(rng.spawn(crew.workers)))
+    crew.map(run, enumerate(rng.spawn(crew.threads)))

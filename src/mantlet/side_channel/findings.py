@@ -1,14 +1,13 @@
 """The results of simulated tests, and how t values become leaks with a place."""
 
 import math
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.side_channel.simulator.machine import Divergence
 from mantlet.side_channel.simulator.micro import Channel
 from mantlet.side_channel.subject import Subject
 from mantlet.side_channel.survey import Survey
@@ -80,16 +79,32 @@ class Leakage:
     seconds: float
 
 
-@dataclass
-class _Place:
+class Summary(NamedTuple):
+    """What is kept of one window's t values, in a form that a checkpoint holds."""
+
+    steps: int
+    points: int
+    first_bin: int
+    peaks: list[float]
+    """The largest t in each of the curve's bins that the window touches."""
+    channels: list[float]
+    places: list[tuple[int, int, int, int, float, int, int]]
+    """The layer, address and channel of each, and then a `_Place`."""
+
+
+class _Place(NamedTuple):
     step: int
-    abs_t: float = 0.0
-    fixed_value: int = 0
-    points: int = 0
+    abs_t: float
+    fixed_value: int
+    points: int
+
+    def joined(self, later: "_Place") -> "_Place":
+        strongest = later if later.abs_t > self.abs_t else self
+        return strongest._replace(step=self.step, points=self.points + later.points)
 
 
 class Findings:
-    """Gathers the t values of a test's windows, in any order and from any thread."""
+    """Gathers a test's windows. Any thread may summarise one; they are added in their order."""
 
     def __init__(
         self, subject: Subject, survey: Survey, fixed_values: Sequence[str], threshold: float
@@ -101,27 +116,36 @@ class Findings:
         self._channels = np.zeros(len(Channel), np.float32)
         self._places: dict[tuple[int, int, int], _Place] = {}
         self._steps = self._points = 0
-        self._lock = threading.Lock()
-        self.divergence: Divergence | None = None
+        self.divergence: tuple[int, str, int] | None = None
+        """The step, kind and address at which the traces left lock-step."""
 
     @property
     def leaks(self) -> bool:
         return bool(self._places or self.divergence)
 
-    def add(self, window: Window, by_value: NDArray[np.float32]) -> None:
+    def summary(self, window: Window, by_value: NDArray[np.float32]) -> Summary:
         t = by_value.max(0)
         first, end = window.span
         bins = np.arange(first // self._stride, (end - 1) // self._stride + 1)
         edges = window.starts[np.maximum(bins * self._stride - first, 0)].astype(int)
         peaks = np.maximum.reduceat(np.append(t, 0), edges) * (np.diff(edges, append=len(t)) > 0)
-        with self._lock:
-            self._steps += end - first
-            self._points += len(t)
-            self._curve[bins] = np.maximum(self._curve[bins], peaks)
-            np.maximum.at(self._channels, window.channels, t)
-        self._place(window, np.flatnonzero(t > self._threshold), t, by_value)
+        channels = np.zeros_like(self._channels)
+        np.maximum.at(channels, window.channels, t)
+        places = list(self._leaky(window, t, by_value))
+        return Summary(end - first, len(t), int(bins[0]), peaks.tolist(), channels.tolist(), places)
 
-    def _place(self, window: Window, leaky: NDArray, t: NDArray, by_value: NDArray) -> None:
+    def add(self, window: Summary) -> None:
+        self._steps += window.steps
+        self._points += window.points
+        curve = self._curve[window.first_bin :][: len(window.peaks)]
+        np.maximum(curve, window.peaks, out=curve)
+        np.maximum(self._channels, window.channels, out=self._channels)
+        for layer, address, channel, *rest in window.places:
+            key, place = (layer, address, channel), _Place._make(rest)
+            self._places[key] = self._places[key].joined(place) if key in self._places else place
+
+    def _leaky(self, window: Window, t: NDArray, by_value: NDArray) -> Iterator[tuple]:
+        leaky = np.flatnonzero(t > self._threshold)
         steps = np.searchsorted(window.starts, leaky, "right") - 1
         layers = self._survey.layers_at(window.span.start + steps)
         addresses, channels = window.path[steps].astype(np.int64), window.channels[leaky]
@@ -131,12 +155,8 @@ class Findings:
             earliest, strongest = group[0], leaky[group[t[leaky[group]].argmax()]]
             key = int(layers[earliest]), int(addresses[earliest]), int(channels[earliest])
             step = window.span.start + int(steps[earliest])
-            with self._lock:
-                place = self._places.setdefault(key, _Place(step))
-                place.step, place.points = min(place.step, step), place.points + len(group)
-                if t[strongest] > place.abs_t:
-                    place.abs_t = float(t[strongest])
-                    place.fixed_value = int(by_value[:, strongest].argmax())
+            fixed_value = int(by_value[:, strongest].argmax())
+            yield *key, step, float(t[strongest]), fixed_value, len(group)
 
     def outcome(self, traces: int) -> Outcome:
         ranked = sorted(self._places.items(), key=lambda item: (-item[1].abs_t, item[0]))
@@ -144,8 +164,9 @@ class Findings:
             self._leak(Channel(channel).name.lower(), address, place.step, place)
             for (_, address, channel), place in ranked[:_PLACES_LISTED]
         ]
-        if parting := self.divergence:
-            places.insert(0, self._leak(parting.kind, parting.address, parting.step, None))
+        if self.divergence:
+            step, kind, address = self.divergence
+            places.insert(0, self._leak(kind, address, step, None))
         tested = np.flatnonzero(self._curve >= 0)
         return Outcome(
             leaks=self.leaks,

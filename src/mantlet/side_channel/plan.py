@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,9 @@ FEWEST_TRACES = 32 * COHORTS
 _FIRST_CONTROL_PASS = 32  # windows
 _WINDOWS_TIMED = 4
 
+Choice = tuple[int, NDArray]
+"""The traces, and the numbers of the windows to test."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -43,7 +47,7 @@ class Plan:
 
 
 def whole(survey: Survey, traces: int) -> Plan:
-    return _in_passes(survey, traces, np.arange(len(survey.points)))
+    return in_passes(survey, traces, np.arange(len(survey.points)))
 
 
 def in_pairs(survey: Survey, traces: int) -> Plan:
@@ -58,32 +62,38 @@ def in_pairs(survey: Survey, traces: int) -> Plan:
 def for_control(survey: Survey, tested: Plan, traces: int) -> Plan:
     """The tests' windows, in passes that start short, since a control stops once it is flagged."""
     numbers = np.unique([span.start // WINDOW_STEPS for span in tested.spans])
-    return _in_passes(survey, traces, numbers, _FIRST_CONTROL_PASS)
+    return in_passes(survey, traces, numbers, _FIRST_CONTROL_PASS)
 
 
-def within(seconds: float, survey: Survey, crew: Crew, rng: np.random.Generator) -> Plan:
-    """The widest coverage that the time allows, and then the most traces."""
+def within(seconds: float, survey: Survey, crew: Crew, rng: np.random.Generator) -> Choice:
+    """The widest coverage that the time allows, and then the most traces.
+
+    Every worker times itself, and the first chooses for all.
+    """
     clock = _Clock(survey, crew, rng)
+    return crew.team.first(lambda: _affordable(seconds, survey, clock))
+
+
+def _affordable(seconds: float, survey: Survey, clock: "_Clock") -> Choice:
     count = len(survey.points)
     needed = np.unique(survey.first_visits // WINDOW_STEPS)
     others = np.setdiff1d(np.arange(count), needed)
 
-    def plan(extra: int, traces: int) -> Plan:
+    def choice(extra: int, traces: int) -> Choice:
         spread = others[np.linspace(0, len(others), extra, endpoint=False).astype(int)]
-        return _in_passes(survey, traces, np.union1d(needed, spread))
+        return traces, np.union1d(needed, spread)
 
-    low, high = 0, len(others)
-    while low < high:
-        middle = (low + high + 1) // 2
-        fits = clock.seconds(plan(middle, ENOUGH_TRACES)) <= seconds
-        low, high = (middle, high) if fits else (low, middle - 1)
+    def needs(extra: int, traces: int = ENOUGH_TRACES) -> float:
+        return clock.seconds(in_passes(survey, *choice(extra, traces)))
+
+    extra = bisect_right(range(1, len(others) + 1), seconds, key=needs)
     for traces in range(USUAL_TRACES, 0, -ENOUGH_TRACES):
-        if (needs := clock.seconds(plan(low, traces))) <= seconds:
-            return plan(low, traces)
-    return plan(low, max(int(ENOUGH_TRACES * seconds / needs), FEWEST_TRACES))
+        if needs(extra, traces) <= seconds:
+            return choice(extra, traces)
+    return choice(extra, max(int(ENOUGH_TRACES * seconds / needs(extra)), FEWEST_TRACES))
 
 
-def _in_passes(survey: Survey, traces: int, numbers: NDArray, first: float = math.inf) -> Plan:
+def in_passes(survey: Survey, traces: int, numbers: NDArray, first: float = math.inf) -> Plan:
     """`first` limits the first pass's windows, and doubles with each pass."""
     room = MOMENT_BYTES // Window.bytes_a_point(split(traces, COHORTS))
     passes: list[list[Span]] = [[]]
@@ -102,8 +112,9 @@ class _Clock:
 
     def __init__(self, survey: Survey, crew: Crew, rng: np.random.Generator) -> None:
         self._survey, self._crew = survey, crew
-        timings = crew.map(self._time, rng.spawn(crew.workers))
-        self._reset, self._skip, self._record, self._judge = np.mean(timings, 0)
+        timings = crew.map(self._time, rng.spawn(crew.threads))
+        slowest = np.max(crew.team.gather(np.mean(timings, 0)), 0)
+        self._reset, self._skip, self._record, self._judge = slowest
 
     def _time(self, rng: np.random.Generator) -> Sequence[float]:
         """Seconds for a batch's start, then a step skipped, recorded and judged."""
@@ -113,9 +124,7 @@ class _Clock:
         windows = [Window(span, split(ENOUGH_TRACES, COHORTS), 0) for span in spans]
         steps = windows[-1].span.end
         times = [time.perf_counter()]
-        device.switch_on(machine, device.usual, rng)
-        device.start(machine, device.usual, rng)
-        machine.rows[:] = machine.rows[:, :1].copy()  # lanes that are all alike cannot diverge
+        device.start_pilots(machine, rng)
         entry = machine.pc, machine.rows[:16].copy()
         times.append(time.perf_counter())
         machine.skip(steps)
@@ -136,4 +145,4 @@ class _Clock:
             # The test on weights also runs one whole inference for each batch.
             run = 2 * spans[-1].end + self._survey.instructions
             total += batches * (2 * self._reset + run * self._skip)
-        return total / self._crew.workers
+        return total / min(len(self._crew.seats), batches)

@@ -166,6 +166,12 @@ class Device:
         self.call(machine, inputs, rng)
         return inputs
 
+    def start_pilots(self, machine: Machine, rng: np.random.Generator) -> None:
+        """Every lane runs the usual inference with the same masks, so that none can diverge."""
+        self.switch_on(machine, self.usual, rng)
+        self.start(machine, self.usual, rng)
+        machine.rows[:] = machine.rows[:, :1].copy()
+
     def call(self, machine: Machine, inputs: Words, rng: np.random.Generator) -> None:
         masks = _random_words(rng, *inputs.shape) * self._randomness
         machine.at(self._shares[0])[:], machine.at(self._shares[1])[:] = inputs - masks, masks

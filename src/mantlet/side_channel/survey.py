@@ -37,9 +37,7 @@ def survey(device: Device, rng: np.random.Generator) -> Survey:
     """Also checks the label against the integer model's, and that the generator moves on."""
     subject, program = device.subject, device.subject.program
     machine = device.machine(BLOCK)
-    device.switch_on(machine, device.usual, rng)
-    inputs = device.start(machine, device.usual, rng)
-    machine.rows[:] = machine.rows[:, :1].copy()  # lanes that are all alike cannot diverge
+    device.start_pilots(machine, rng)
     key = device.key(machine).copy()
     names = (None, *dict.fromkeys(subject.layers.values()))
     owners = _owners(subject, names)
@@ -63,7 +61,7 @@ def survey(device: Device, rng: np.random.Generator) -> Survey:
         starts += (first_step + in_owner[changed]).tolist()
         numbers += owner[changed].tolist()
     label = device.labels(machine)[0]
-    if subject.reference and label != (expected := subject.reference(inputs[:, 0])):
+    if subject.reference and label != (expected := subject.reference(device.usual_input)):
         raise CheckError(
             f"{program.path} gives label {label} in the simulator, and its integer model "
             f"{expected}; compile the model again"

@@ -4,7 +4,7 @@ A test has two independent halves. Each has a random cohort, and one for each fi
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +18,9 @@ from mantlet.side_channel.statistics import Moments, confirmed_t, welch_t
 
 FIXED_VALUES = 3
 COHORTS = 2 * (1 + FIXED_VALUES)
+Sums = dict[int, tuple[NDArray, NDArray]]
+"""For some cohorts, the sums of each point's samples and of their squares."""
+
 _POINTS_A_PIECE = 1 << 14  # so that the steps of the t-test meet in the cache
 
 
@@ -44,12 +47,19 @@ class Window:
                 self.path, self.starts = recording.path.copy(), recording.starts.copy()
                 self.channels = recording.channels.copy()  # type: ignore[assignment]
                 self._sums, self._squares = self._new_sums()
-        if not np.array_equal(recording.path, self.path):
+        self.absorb(recording.path, {cohort: self._terms(recording, lanes, rng)})
+
+    def sums_of(self, cohorts: Iterable[int]) -> tuple[NDArray, Sums]:
+        """For another worker to `absorb`."""
+        return self.path, {c: (self._sums[c], self._squares[c]) for c in cohorts}
+
+    def absorb(self, path: NDArray, more: Sums) -> None:
+        if not np.array_equal(path, self.path):
             raise CheckError("the firmware takes a different path from one inference to the next")
-        sums, squares = self._terms(recording, lanes, rng)
         with self._lock:
-            self._sums[cohort] += sums
-            self._squares[cohort] += squares
+            for cohort, (sums, squares) in more.items():
+                self._sums[cohort] += sums
+                self._squares[cohort] += squares
 
     def t(self, rng: np.random.Generator) -> NDArray[np.float32]:
         """For each fixed value and point, the |t| that both halves confirm."""
