@@ -100,7 +100,7 @@ class Method(NamedTuple):
     """And for one that is robust already."""
 
 
-OPTIMISERS = {
+OPTIMISERS: dict[str, Method] = {
     "muon": Method(_muon, _soon_down, 0.16, None, 0.19, 0.1),
     "adamw": Method(_adamw, _soon_down, 0.08, None, 0.375, 0.1),
     "adam": Method(_adam, lambda _: 1.0, 1e-3, 0.0, 0.1, 0.1),
@@ -115,10 +115,13 @@ class Optimiser:
         self._tensors = [tensor for tensor in tensors if tensor.requires_grad]
         self._parts, self._course = method.make(self._tensors, rate, decay), method.course
 
-    def step(self, loss: Tensor, done: float) -> None:
+    def slopes(self, loss: Tensor) -> list[Tensor]:
         slopes = torch.autograd.grad(loss, self._tensors, materialize_grads=True)
+        return list(map(_laid_like, self._tensors, slopes))
+
+    def step(self, slopes: list[Tensor], done: float) -> None:
         for tensor, slope in zip(self._tensors, slopes, strict=True):
-            tensor.grad = _laid_like(tensor, slope)
+            tensor.grad = slope
         for part in self._parts:
             for group in part.param_groups:
                 group["lr"] = group["peak"] * self._course(done)

@@ -55,6 +55,17 @@ class Learners(nn.Module):
         regression = REGRESSIONS[recipe.regression or "scaled"]
         self.causes = Causes(body, regression).to(device) if recipe.cafe else None
 
+    def numbers(self) -> list[Tensor]:
+        """Every weight and statistic."""
+        return [tensor for tensor in self.state_dict().values() if tensor.is_floating_point()]
+
+    def statistics(self) -> list[Tensor]:
+        """What a forward pass may change, as batch normalisation does."""
+        models = filter(None, (self.model, self.defence.standard))
+        layers = (layer for model in models for layer in model.body.layers)
+        found = (getattr(layer, name) for layer in layers for name in layer.op.statistics)
+        return [tensor for tensor in found if tensor.ndim <= 1]
+
     def phases(self, steps_an_epoch: int) -> list[Phase]:
         recipe, origin = self._recipe, self._origin
         method = OPTIMISERS[str(recipe.optimiser)]

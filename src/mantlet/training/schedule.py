@@ -1,7 +1,6 @@
 """How long training runs, and how eps grows on the way."""
 
 import math
-import time
 from dataclasses import dataclass
 
 from mantlet.network import Network
@@ -15,6 +14,7 @@ _MOST_MULTIPLICATIONS = 4e12
 _MULTIPLICATIONS_A_MINUTE = 6e11  # forward, in a typical run on two cores: it sizes batches only
 _STEPS_WANTED = 2000
 _BATCH_SIZES = 32, 256
+_SMALLEST_SHARE = 8  # of a batch, for each worker
 _SLOWEST_EPS_WARM_UP = 0.7
 
 
@@ -27,9 +27,11 @@ def planned_samples(recipe: Recipe, network: Network, samples: int) -> int:
     return math.ceil(samples * (recipe.epochs or min(max(affordable / samples, 1), _MOST_EPOCHS)))
 
 
-def batch_size(recipe: Recipe, planned: int, samples: int) -> int:
+def batch_size(recipe: Recipe, planned: int, samples: int, workers: int = 1) -> int:
+    """Of all workers together."""
     size = 2 ** round(math.log2(planned / _STEPS_WANTED))
-    return int(min(recipe.batch_size or min(max(size, _BATCH_SIZES[0]), _BATCH_SIZES[1]), samples))
+    usual = max(min(size, _BATCH_SIZES[1]), _BATCH_SIZES[0], _SMALLEST_SHARE * workers)
+    return int(min(recipe.batch_size or usual, samples))
 
 
 @dataclass
@@ -45,7 +47,6 @@ class Schedule:
     """As a share of the full eps."""
 
     def __post_init__(self) -> None:
-        self._clock = time.monotonic()
         if not self.eps_warm_up:
             self.eps = 1.0
 
@@ -53,15 +54,14 @@ class Schedule:
     def done(self) -> float:
         return min(self.spent / self.length, 1.0)
 
-    def advance(self, is_coping: bool) -> float:
+    def advance(self, is_coping: bool, seconds: float = 0.0) -> float:
         """Counts one step, and returns the share of the phase that it took.
 
         Eps grows slowly unless the model copes: an attack that always wins leaves a constant model.
         """
-        before, now = self.done, time.monotonic()
+        before = self.done
         self.steps += 1
-        self.spent += now - self._clock if self.is_timed else 1
-        self._clock = now
+        self.spent += seconds if self.is_timed else 1
         if self.eps < 1:
             faster = self.eps + is_coping * (self.done - before) / self.eps_warm_up
             self.eps = min(max(faster, (self.done / _SLOWEST_EPS_WARM_UP) ** 2), 1)
