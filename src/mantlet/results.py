@@ -1,9 +1,9 @@
-"""Results are frozen dataclasses; this turns them into the JSON that users store."""
+"""Results are frozen dataclasses; this turns them into JSON to store and text to print."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -33,6 +33,18 @@ def plain(value: Any) -> Any:
 def to_json(result: Any) -> str:
     """The first key marks the file as mantlet's and gives its format version."""
     return json.dumps({"mantlet_format": JSON_FORMAT, **plain(result)}, indent=1) + "\n"
+
+
+def printable(text: object) -> str:
+    """Control characters, which a terminal would obey, are spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def aligned(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Rows of equal length, as the lines of a table."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def check_format(what: object, found: int, supported: int) -> None:

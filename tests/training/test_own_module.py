@@ -67,6 +67,16 @@ def test_frozen_parts_stay_and_a_trained_module_is_fine_tuned(net, digits):
         assert torch.equal(value, result.state_dict[name]) == name.startswith("first"), name
 
 
+def test_lucky_or_custom_first_weights_are_not_taken_for_training():
+    data, (lucky, custom) = robust_and_fragile(), (nn.Linear(8, 2) for _ in range(2))
+    lucky.weight.data = torch.tensor([[-0.3], [0.3]]).repeat(1, 8)
+    custom.weight.data = torch.ones(2, 8)
+    for module in lucky, custom:
+        assert mantlet.train(data, from_model=module, defence="none", epochs=0.1).given is None
+    lucky.weight.data *= 10
+    assert mantlet.train(data, from_model=lucky, defence="none", epochs=0.1).given
+
+
 def test_dropout_acts_in_the_loss_and_not_in_attacks(net, digits):
     seen = set()
 

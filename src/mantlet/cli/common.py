@@ -1,12 +1,15 @@
 """The options that commands share, and printing that keeps users' text as text."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter, Token, validators
 
+from mantlet import workers
 from mantlet.output import check_file, write_json
+from mantlet.results import aligned, printable
 
 
 def number_list(kind: type[int] | type[float]) -> Parameter:
@@ -30,7 +33,7 @@ def number_list(kind: type[int] | type[float]) -> Parameter:
 
 
 def _writable(_: Any, path: Path | None) -> None:
-    if path is not None:
+    if path is not None and workers.current().is_first:
         check_file(path)
 
 
@@ -76,30 +79,76 @@ Minutes = Annotated[float | None, Parameter(help="Fit the whole training schedul
 FalseAlarms = Annotated[
     float, Parameter(help="The share of clean inputs that the detector may flag.")
 ]
+Effort = Annotated[
+    Literal["quick", "default", "thorough"],
+    Parameter(help="How long to search for adversarial examples and certificates."),
+]
+Attack = Annotated[
+    tuple[str, ...],
+    Parameter(
+        help="Run this attack in place of the cascade, such as pgd, apgd-ce or square. May be "
+        "repeated, and 'cascade' keeps it.",
+        show_default=False,
+    ),
+]
 Json = Annotated[
     Path | None, Parameter(help="Also write the result to this JSON file.", validator=_writable)
 ]
 """Checked as the command line is read, before any long work."""
 
 
+def _shared(
+    *,
+    data: Data,
+    eps: Eps,
+    epochs: Epochs = None,
+    minutes: Minutes = None,
+    false_alarms: FalseAlarms = 0.05,
+    effort: Effort = "default",
+    attack: Attack = (),
+    bounds: Bounds = None,
+    limit: Limit = None,
+    scale: Scale = 1.0,
+    mean: Mean = (0.0,),
+    std: Std = (1.0,),
+    seed: Seed = 0,
+) -> None:
+    """The options that `sharing` gives out, with the defaults that --help shows."""
+
+
+SHARED = inspect.signature(_shared).parameters
+READING = "data", "bounds", "scale", "mean", "std"
+"""For a command that reads a model and its data."""
+
+
+def sharing(*names: str) -> Callable[[Any], Any]:
+    """Gives a command these shared options. Those that the user sets arrive in its `**shared`."""
+
+    def place(option: inspect.Parameter) -> tuple[int, bool]:
+        return option.kind, option.default is not option.empty
+
+    def decorate(command: Any) -> Any:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        shared = sorted((SHARED[name] for name in names), key=list(SHARED.values()).index)
+        needed = [option for option in shared if option.default is option.empty]
+        ordered = sorted([*needed, *own, *shared[len(needed) :]], key=place)
+        ordered.sort(key=lambda option: option.name == "json")
+        command.__signature__ = signature.replace(parameters=ordered)
+        return command
+
+    return decorate
+
+
 def save_json(path: Path | None, result: Any) -> None:
-    if path is not None:
+    if path is not None and workers.current().is_first:
         write_json(path, result)
 
 
-def printable(text: object) -> str:
-    """Control characters, which a terminal would obey, are spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
 def say(*lines: object) -> None:
-    for line in lines:
+    for line in lines if workers.current().is_first else ():
         print(printable(line))
 
 
 def table(rows: Iterable[Sequence[object]]) -> None:
-    """Prints rows of equal length in aligned columns."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    say(*aligned(rows))

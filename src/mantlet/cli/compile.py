@@ -1,18 +1,18 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import mantlet
-from mantlet.cli.common import Bounds, Data, Json, Mean, Scale, Std, save_json, say, table
+from mantlet.cli.common import READING, Json, save_json, say, sharing, table
 
 if TYPE_CHECKING:
     from mantlet.masking import Firmware
 
 
+@sharing(*READING)
 def compile(
     model: Path,
     /,
     *,
-    data: Data,
     out: Path,
     target: Literal["host", "cortex-m4", "cortex-m0"] | None = None,
     device: str | None = None,
@@ -23,11 +23,8 @@ def compile(
     compiler: str | None = None,
     approximation: str | None = None,
     max_loss: float | None = None,
-    bounds: Bounds = None,
-    scale: Scale = 1.0,
-    mean: Mean = (0.0,),
-    std: Std = (1.0,),
     json: Json = None,
+    **shared: Any,
 ) -> None:
     """Compile a model to masked C, and build it.
 
@@ -49,8 +46,7 @@ def compile(
     """
     firmware = mantlet.compile(
         model,
-        data,
-        out,
+        out=out,
         target=target,
         device=device,
         unmasked=unmasked,
@@ -60,10 +56,7 @@ def compile(
         compiler=compiler,
         approximation=approximation,
         max_loss=max_loss,
-        bounds=bounds,
-        scale=scale,
-        mean=mean,
-        std=std,
+        **shared,
     )
     save_json(json, firmware)
     say(f"Wrote {out}")

@@ -1,82 +1,49 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
 import mantlet
-from mantlet.cli.common import (
-    Bounds,
-    Data,
-    Eps,
-    Json,
-    Limit,
-    Mean,
-    Scale,
-    Seed,
-    Std,
-    save_json,
-    say,
-    table,
-)
+from mantlet.cli.common import READING, Json, save_json, say, sharing, table
 
 if TYPE_CHECKING:
     from mantlet.evaluation import Evaluation, GuardResult
 
-AttackName = Literal[
-    "fgsm", "pgd", "cw", "apgd-ce", "apgd-dlr", "apgd-t", "fab", "square", "transfer"
-]
 _SHARE = Parameter(validator=validators.Number(gte=0, lte=1))
 _MOST_CLASSES_SHOWN = 20
 
 
+@sharing(*READING, "eps", "effort", "attack", "limit", "seed")
 def evaluate(
     model: Path,
     /,
     *,
-    data: Data,
-    eps: Eps,
     norm: Literal["linf", "l2"] = "linf",
-    effort: Literal["quick", "default", "thorough"] = "default",
-    attack: Annotated[tuple[AttackName, ...], Parameter(show_default=False)] = (),
     source: Path | None = None,
     curve: bool = False,
     require_robust: Annotated[float | None, _SHARE] = None,
     save_adversarial: Path | None = None,
-    bounds: Bounds = None,
-    limit: Limit = None,
-    scale: Scale = 1.0,
-    mean: Mean = (0.0,),
-    std: Std = (1.0,),
-    seed: Seed = 0,
     json: Json = None,
+    **shared: Any,
 ) -> int:
     """Measure accuracy under attack, and certify the samples that no attack can break.
 
     Args:
         model: A model file, or a folder that compile wrote.
         norm: How the size of a change is measured.
-        effort: How long to search for adversarial examples and certificates.
-        attack: Run this attack in place of the cascade. May be repeated.
         source: Add a transfer attack from this model, which gets the same preprocessing.
         curve: Also evaluate from 0 to twice eps.
         require_robust: Exit with status 1 if the robust accuracy is below this fraction.
         save_adversarial: An .npz file for an example of every sample that is not robust.
     """
-    preprocessing = {"scale": scale, "mean": mean, "std": std}
+    preprocessing = {name: shared.get(name) for name in ("scale", "mean", "std")}
     result = mantlet.evaluate(
         model,
-        data,
-        eps,
         norm=norm,
-        effort=effort,
-        attack=attack,
         source=source and mantlet.load(source, **preprocessing),
         curve=curve,
         save_adversarial=save_adversarial,
-        limit=limit,
-        bounds=bounds,
-        seed=seed,
-        **preprocessing,
+        **shared,
     )
     save_json(json, result)
     show(result)

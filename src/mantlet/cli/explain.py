@@ -1,49 +1,19 @@
 from pathlib import Path
+from typing import Any
 
 import mantlet
-from mantlet.cli.common import (
-    Bounds,
-    Data,
-    Epochs,
-    Eps,
-    Json,
-    Limit,
-    Mean,
-    Minutes,
-    Scale,
-    Seed,
-    Std,
-    save_json,
-    say,
-    table,
-)
+from mantlet.cli.common import READING, Json, save_json, say, sharing, table
 
 
-def explain(
-    model: Path,
-    /,
-    *,
-    data: Data,
-    eps: Eps,
-    out: Path | None = None,
-    epochs: Epochs = None,
-    minutes: Minutes = None,
-    bounds: Bounds = None,
-    limit: Limit = None,
-    scale: Scale = 1.0,
-    mean: Mean = (0.0,),
-    std: Std = (1.0,),
-    seed: Seed = 0,
-    json: Json = None,
-) -> None:
+@sharing(*READING, "eps", "epochs", "minutes", "limit", "seed")
+def explain(model: Path, /, *, out: Path | None = None, json: Json = None, **shared: Any) -> None:
     """Estimate a model's causal features, classify them under attack, and draw them.
 
     Args:
         model: A model file. It is not changed.
         out: A folder for the chart and the features' pictures.
     """
-    options = {name: value for name, value in locals().items() if name != "json"}
-    result = mantlet.explain(**options)
+    result = mantlet.explain(model, out=out, **shared)
     save_json(json, result)
     say(f"Features of {result.layer}, on {result.samples:,} test samples")
     rows = [

@@ -1,77 +1,40 @@
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 
 import mantlet
-from mantlet.cli.common import (
-    Bounds,
-    Data,
-    Eps,
-    FalseAlarms,
-    Json,
-    Limit,
-    Mean,
-    Scale,
-    Seed,
-    Std,
-    save_json,
-    say,
-    table,
-)
+from mantlet.cli.common import READING, Json, save_json, say, sharing, table
 from mantlet.cli.evaluate import show_guard
 
 if TYPE_CHECKING:
     from mantlet.detection import Guard
 
 
+@sharing(*READING, "eps", "false_alarms", "limit", "seed")
 def guard(
     model: Path,
     /,
     *,
-    data: Data,
-    eps: Eps,
     out: Path,
-    false_alarms: FalseAlarms = 0.05,
-    method: Literal["compact", "nic", "full-nic"] = "compact",
+    method: str = "compact",
     memory: str | None = None,
     latency: float | None = None,
     device: str | None = None,
-    bounds: Bounds = None,
-    limit: Limit = None,
-    scale: Scale = 1.0,
-    mean: Mean = (0.0,),
-    std: Std = (1.0,),
-    seed: Seed = 0,
     json: Json = None,
+    **shared: Any,
 ) -> None:
     """Add a detector of adversarial inputs to a model.
 
     Args:
         model: The model file to guard.
         out: The ONNX file to write, with the outputs logits, score and flag.
-        method: The best small detectors, or NIC on the layers that detect best, or on all layers.
+        method: compact, the best small detectors; nic, on the best layers; or full-nic, on all.
         memory: The most that the detector may add to the file, such as 8k. For compact, 32k.
         latency: The most microseconds that it may add at batch 1, as measured on this machine.
         device: The part that the masked firmware of the guarded model must fit.
     """
     result = mantlet.guard(
-        model,
-        data,
-        eps,
-        out,
-        false_alarms=false_alarms,
-        method=method,
-        memory=memory,
-        latency=latency,
-        device=device,
-        bounds=bounds,
-        limit=limit,
-        scale=scale,
-        mean=mean,
-        std=std,
-        seed=seed,
+        model, out=out, method=method, memory=memory, latency=latency, device=device, **shared
     )
     save_json(json, result)
     show(result)
@@ -80,7 +43,7 @@ def guard(
     say(f"Wrote {out}; the detector ({kinds}) adds {result.bytes_added / 1000:,.1f} kB")
 
 
-def show(result: Guard) -> None:
+def show(result: "Guard") -> None:
     rows = [
         ("Test inputs", "Count", "Flagged"),
         ("Clean", f"{result.samples:,}", f"{result.false_alarms:.1%}"),

@@ -1,29 +1,18 @@
 from pathlib import Path
+from typing import Any
 
 import mantlet
-from mantlet.cli.common import Bounds, Data, Json, Limit, Mean, Scale, Std, save_json, say
+from mantlet.cli.common import READING, Json, save_json, say, sharing
 
 
-def predict(
-    model: Path,
-    /,
-    *,
-    data: Data,
-    bounds: Bounds = None,
-    limit: Limit = None,
-    scale: Scale = 1.0,
-    mean: Mean = (0.0,),
-    std: Std = (1.0,),
-    json: Json = None,
-) -> None:
+@sharing(*READING, "limit")
+def predict(model: Path, /, *, json: Json = None, **shared: Any) -> None:
     """Run a model file or a compiled folder on the test data.
 
     Args:
         model: A model file, or a folder that compile wrote.
     """
-    result = mantlet.predict(
-        model, data, bounds=bounds, limit=limit, scale=scale, mean=mean, std=std
-    )
+    result = mantlet.predict(model, **shared)
     save_json(json, result)
     say(f"Accuracy {result.accuracy:.2%} on {result.samples:,} test samples")
     if result.flags is not None:

@@ -23,6 +23,7 @@ from mantlet.progress import Progress
 FGSM, PGD, CW, SQUARE = "FGSM", "PGD", "CW-L2", "Square"
 FAINT_FGSM, FAINT_PGD = "FGSM at eps/4", "PGD at eps/4"
 GREY_PGD, JPEG_PGD = "grey PGD", "PGD saved as JPEG"
+AT_FULL_STRENGTH = FGSM, PGD, GREY_PGD
 PLAIN = FGSM, PGD, CW
 """The attacks that a detector must find. The others are made to be hard to see."""
 

@@ -43,7 +43,6 @@ _CROP = 32
 _BATCH, _RATE = 64, 0.014
 _SAMPLES_A_STEP = 10
 _MISS_COST, _FALSE_ALARM_COST = 10.0, 2.5  # beside 1 for missing a fainter attack
-_AT_FULL_STRENGTH = examples.FGSM, examples.PGD, examples.GREY_PGD
 
 
 def patch_filter(evidence: Evidence) -> Iterator[Detector]:
@@ -131,7 +130,7 @@ def _lessons(evidence: Evidence, count: int) -> tuple[Tensor, Tensor, Tensor]:
         x = drawn(clean.x, each) + drawn(source - first.x[: len(source)], each)
         x = x.clip(domain.low.min(), domain.high.max())
         x = benign.as_jpeg(x) if name == examples.JPEG_PGD else x
-        parts.append((x, 1, _MISS_COST if name in _AT_FULL_STRENGTH else 1))
+        parts.append((x, 1, _MISS_COST if name in examples.AT_FULL_STRENGTH else 1))
     sizes = [len(part[0]) for part in parts]
     labels, costs = (np.repeat(np.array([part[n] for part in parts], "f4"), sizes) for n in (1, 2))
     x = torch.empty(sum(sizes), *parts[0][0].shape[1:], memory_format=torch.channels_last)

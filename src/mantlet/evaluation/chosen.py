@@ -16,7 +16,10 @@ from mantlet.evaluation.ledger import Ledger
 
 Attack = Callable[[Model, Tensor, Tensor, Threat], Tensor]
 
-_BUILT_IN: dict[str, Callable[..., Tensor]] = {
+CASCADE = "cascade"
+"""The name of the default search, for running it ahead of other attacks."""
+
+ATTACKS: dict[str, Callable[..., Tensor]] = {
     "fgsm": lambda *problem, stop, seed: attacks.fgsm(*problem, seed=seed),
     "pgd": attacks.pgd,
     "cw": attacks.cw,
@@ -29,6 +32,10 @@ _BUILT_IN: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def listed(attack: str | Attack | Sequence[str | Attack]) -> list[str | Attack]:
+    return [attack] if isinstance(attack, str) or callable(attack) else list(attack) or [CASCADE]
+
+
 def choose(
     chosen: Sequence[str | Attack], source: Model | None
 ) -> dict[str, Callable[..., Tensor]]:
@@ -39,10 +46,11 @@ def choose(
             check_arguments(attack, "an attack", "model", "x", "y", "threat")
             name = name_of(attack)
             table[f"{name} {len(table) + 1}" if name in table else name] = partial(_own, attack)
-        elif attack in _BUILT_IN:
-            table[attack] = _BUILT_IN[attack]
-        else:
-            raise InputError(f"there is no attack {attack!r}; choose from {', '.join(_BUILT_IN)}")
+        elif attack in ATTACKS:
+            table[attack] = ATTACKS[attack]
+        elif attack != CASCADE:
+            names = ", ".join([CASCADE, *ATTACKS])
+            raise InputError(f"there is no attack {attack!r}; choose from {names}")
     if source is not None:
         table["transfer"] = partial(attacks.transfer, source=source)
     elif "transfer" in chosen:

@@ -82,7 +82,7 @@ class Evaluation:
     judged_by: tuple[str, ...]
     """"integer", "float" or both. A robust sample withstood the attacks on each."""
     effort: str | None
-    """None where the caller chose the attacks."""
+    """None where the cascade did not run."""
     seed: int
     attacks: tuple[AttackResult, ...]
     classes: tuple[ClassResult, ...]
@@ -100,7 +100,7 @@ class Evaluation:
     """Whether each sample counts as `clean`, as `robust` and as `certified`."""
 
 
-def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
     """Written out because importing scipy.stats takes longer than a small evaluation."""
     centre = successes + _Z_95**2 / 2
     reach = _Z_95 * math.sqrt(successes * (trials - successes) / trials + _Z_95**2 / 4)

@@ -122,7 +122,7 @@ def _tanhens(layers: Layers, widths: Sequence[int]) -> None:
         layers.conv(size, stride=2)
 
 
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, Architecture] = {
     "mlp": Architecture(_mlp, (128, 96)),
     "tiny": Architecture(_tiny, (16, 32, 48, 64)),
     "cnn": Architecture(_cnn, (32, 32, 64, 64, 64, 96)),

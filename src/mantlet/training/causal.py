@@ -66,7 +66,10 @@ class Regression(NamedTuple):
     small to hold g back: g then grows without end, and h learns nothing about Z."""
 
 
-REGRESSIONS = {"scaled": Regression(1e-3, True), "paper": Regression(1e-4, False)}
+REGRESSIONS: dict[str, Regression] = {
+    "scaled": Regression(1e-3, True),
+    "paper": Regression(1e-4, False),
+}
 
 
 class Causes(nn.Module):

@@ -45,15 +45,17 @@ def read_trainee(
         return *read_model(model, dataset, **preprocessing), False
     with untouched(model, 0, torch.device("cpu")):  # training mode is no slip here
         network, dataset = read_with_data(model, dataset, **preprocessing)
-    tried, met_data = hold_out(dataset.train, _SAMPLES_TRIED)[0], has_met_data(model)
-    accuracy = np.mean(Runner(network)(tried.x).argmax(1) == tried.y)
-    is_untrained = not met_data and accuracy <= np.bincount(tried.y).max() / len(tried) + _LUCK
-    if not is_untrained or met_data is None:
-        options = {"split": dataset.train, "may_be_untrained": is_untrained, **preprocessing}
-        is_untrained &= not check_preprocessing(network, dataset, **options)
+    met_data = has_met_data(model)
+    is_untrained = met_data is False
+    if not is_untrained:
+        tried = hold_out(dataset.train, _SAMPLES_TRIED)[0]
+        accuracy = np.mean(Runner(network)(tried.x).argmax(1) == tried.y)
+        may_be = not met_data and accuracy <= np.bincount(tried.y).max() / len(tried) + _LUCK
+        options = {"split": dataset.train, "may_be_untrained": may_be, **preprocessing}
+        is_untrained = not check_preprocessing(network, dataset, **options) and bool(may_be)
     if is_untrained:
-        log.info("The module is no better than chance, so it learns as a new network does.")
-    return network, dataset, bool(is_untrained)
+        log.info("The module is untrained, so it learns as a new network does.")
+    return network, dataset, is_untrained
 
 
 def chosen(option: str, name: str, entries: Mapping[str, Entry]) -> Entry:

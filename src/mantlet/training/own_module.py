@@ -108,10 +108,14 @@ class OwnModule:
 
 
 def has_met_data(model: nn.Module) -> bool | None:
-    """As its batch normalisation tells; None where it has none."""
+    """As its batch normalisation tells, or weights as PyTorch first draws them; else None."""
     counts = [b for name, b in model.named_buffers() if name.endswith("num_batches_tracked")]
     means = [b for name, b in model.named_buffers() if name.endswith("running_mean")]
-    return any(buffer.any() for buffer in counts + means) if means else None
+    if means:
+        return any(buffer.any() for buffer in counts + means)
+    weights = [weight.detach() for weight in model.parameters() if weight.ndim > 1]
+    reaches = [weight.abs().max() * weight[0].numel() ** 0.5 for weight in weights]
+    return False if all(0.5 < reach <= 1 for reach in reaches) else None
 
 
 def _channels_first(tensor: Tensor) -> Tensor:
