@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming
 
 MAX_VALUES = 2**31
 """In one array or split, which is 8 GiB as float32."""
@@ -96,9 +96,9 @@ def preferred(names: Iterable[str], usual: Sequence[str]) -> str | None:
     return next((spelled[name] for name in usual if name in spelled), None)
 
 
-def listed(names: Iterable[object], most: int = 8) -> str:
+def listed(names: Iterable[object]) -> str:
     shown = [repr(str(name)[:60]) for name in names]
-    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "") or "nothing"
+    return ", ".join(shown[:8]) + (", ..." if len(shown) > 8 else "") or "nothing"
 
 
 def check_size(origin: object, shape: Sequence[int], item_bytes: int = 1) -> None:
@@ -112,17 +112,8 @@ def check_size(origin: object, shape: Sequence[int], item_bytes: int = 1) -> Non
         raise InputError(f"{origin} has {shape[0]:,} samples, over the limit of {MAX_SAMPLES:,}")
 
 
-@contextmanager
-def reading(origin: object, kind: str) -> Iterator[None]:
-    """Parsers raise all sorts of exceptions at a damaged file; users get one message."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        cause = "".join(c if c.isprintable() else " " for c in cause[:200])
-        raise InputError(f"cannot read {origin} as {kind}: {cause}") from error
+def reading(origin: object, kind: str) -> AbstractContextManager[None]:
+    return blaming(f"cannot read {origin} as {kind}")
 
 
 def joined(shards: Sequence[Samples]) -> Samples:

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mantlet.data.dataset import Dataset, Domain
-from mantlet.errors import CheckError, InputError
+from mantlet.errors import CheckError, InputError, blaming, one_line
 from mantlet.network import ops
 from mantlet.network.fit import match_classes
 from mantlet.network.graph import INPUT, Network
 from mantlet.network.importing import Imported, import_source
 from mantlet.network.inputs import FreeShapeError, Numbers, Preprocessing, find_layout
 from mantlet.network.readers.formats import format_of
-from mantlet.network.readers.source import RANDOM, Source, blaming, printable
+from mantlet.network.readers.source import RANDOM, Source
 from mantlet.network.readers.value import Tracer
 from mantlet.network.simplify import simplify
 
@@ -89,7 +89,7 @@ def naming(model: object) -> Iterator[None]:
     try:
         yield
     except (InputError, CheckError) as error:
-        raise type(error)(f"{printable(model, 1000)}: {error}") from error
+        raise type(error)(f"{one_line(model, 1000)}: {error}") from error
 
 
 def _open(path: Path) -> Source:

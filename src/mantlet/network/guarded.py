@@ -14,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mantlet.data.dataset import Dataset
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming
 from mantlet.network import ops
 from mantlet.network.api import is_proto, naming, read_network
 from mantlet.network.graph import LOGITS, Network, Node, needed
 from mantlet.network.inputs import Numbers
 from mantlet.network.onnx_writer import CLASS_NAMES, Emitter, to_onnx
 from mantlet.network.readers.formats import format_of
-from mantlet.network.readers.source import blaming
 from mantlet.network.runner import Runner
 from mantlet.output import MARK
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mantlet.data.dataset import Domain
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming, one_line
 from mantlet.network import head, limits, ops, self_check
 from mantlet.network.graph import Network
 from mantlet.network.inputs import Preprocessing, find_layout
-from mantlet.network.readers.source import Label, Source, blaming, printable
+from mantlet.network.readers.source import Label, Source
 from mantlet.network.readers.value import Tracer, Value
 from mantlet.network.runner import Runner, as_batch
 from mantlet.network.simplify import simplify
@@ -124,6 +124,6 @@ def _check_weights(network: Network) -> None:
     limits.check_multiplications(network.multiplications)
     for node in network.nodes:
         if not all(np.isfinite(array).all() for array in node.op.arrays().values()):
-            raise InputError(f"its weights at '{printable(node.name)}' hold NaN or infinity")
+            raise InputError(f"its weights at '{one_line(node.name)}' hold NaN or infinity")
     if network.class_names and len(network.class_names) != network.classes:
         raise InputError(f"it names {len(network.class_names)} classes and has {network.classes}")

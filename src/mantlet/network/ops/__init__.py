@@ -16,6 +16,7 @@ from mantlet.network.ops.activations import (
     Sigmoid,
     Silu,
     Softplus,
+    Standard,
     Tanh,
 )
 from mantlet.network.ops.arithmetic import Add, LayerNorm, LogSoftmax, MatMul, Mul, Softmax
@@ -70,6 +71,7 @@ __all__ = [
     "Slice",
     "Softmax",
     "Softplus",
+    "Standard",
     "Step",
     "Take",
     "Tanh",

@@ -20,8 +20,8 @@ class Elementwise(Op):
     """The same function of each value alone, so layout means nothing to it."""
 
 
-class _Standard(Elementwise, Monotone):
-    """Has the same name in ONNX and, in lower case, in PyTorch."""
+class Standard(Elementwise, Monotone):
+    """Rises, and has the same name in ONNX and, in lower case, in PyTorch. Import finds it."""
 
     def run(self, w: Any, x: Tensor) -> Tensor:
         return getattr(torch, type(self).__name__.lower())(x)
@@ -31,37 +31,37 @@ class _Standard(Elementwise, Monotone):
 
 
 @op
-class Relu(_Standard):
+class Relu(Standard):
     pass
 
 
 @op
-class Sigmoid(_Standard):
+class Sigmoid(Standard):
     pass
 
 
 @op
-class Tanh(_Standard):
+class Tanh(Standard):
     pass
 
 
 @op
-class Exp(_Standard):
+class Exp(Standard):
     pass
 
 
 @op
-class Log(_Standard):
+class Log(Standard):
     pass
 
 
 @op
-class Erf(_Standard):
+class Erf(Standard):
     pass
 
 
 @op
-class Softplus(_Standard):
+class Softplus(Standard):
     def run(self, w: Any, x: Tensor) -> Tensor:
         return F.softplus(x)
 

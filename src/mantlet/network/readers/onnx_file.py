@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming, one_line
 from mantlet.network import limits
-from mantlet.network.readers.source import TRAINING_MODE, blaming, printable
+from mantlet.network.readers.source import TRAINING_MODE
 from mantlet.progress import log
 
 _OLDEST_OPSET = 7  # that onnxruntime runs
@@ -51,7 +51,7 @@ def _load_external_data(model: ModelProto, path: Path) -> None:
             size, offset = file.stat().st_size, int(entry.get("offset", 0))
             length = int(entry.get("length", size - offset))
             if min(offset, length) < 0 or offset + length > size:
-                raise InputError(f"its external data {printable(file.name)} is cut short")
+                raise InputError(f"its external data {one_line(file.name)} is cut short")
             total += length
             wanted.append((tensor, file, offset, length))
     limits.check_bytes("with its external data it", total)
@@ -68,9 +68,9 @@ def _external_file(model: Path, location: str) -> Path:
     homes = {model.parent.resolve(), model.resolve().parent}
     file = (model.parent / location).resolve()
     if not homes.intersection(file.parents):
-        raise InputError(f"its external data '{printable(location)}' is outside the model's folder")
+        raise InputError(f"its external data '{one_line(location)}' is outside the model's folder")
     if not file.is_file():
-        raise InputError(f"its external data '{printable(location)}' must lie beside it")
+        raise InputError(f"its external data '{one_line(location)}' must lie beside it")
     return file
 
 
@@ -79,7 +79,7 @@ def kind_of(node: NodeProto) -> str:
 
 
 def name_of(node: NodeProto) -> str:
-    return printable(node.name or next(iter(node.output), ""))
+    return one_line(node.name or next(iter(node.output), ""))
 
 
 def opset_of(model: ModelProto) -> int:

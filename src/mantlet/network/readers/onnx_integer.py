@@ -19,7 +19,7 @@ from mantlet.network.readers.value import Value
 def _spread(values: Any, x: Any, axis: int) -> Any:
     """A scale or zero point, which may be one for each index of `axis`, ready to broadcast."""
     require(not isinstance(values, Value), "its scale and zero point must be stored, not computed")
-    values = np.float64(0 if values is None else values)
+    values = np.asarray(0 if values is None else values, np.float64)
     if np.size(values) == 1:
         return np.reshape(values, ())
     return np.reshape(values, (-1,) + (1,) * (x.ndim - 1 - axis % x.ndim))

@@ -72,8 +72,8 @@ def _selu(x: Value, alpha: float, gain: float) -> Value:
     return x.map(ops.Elu(alpha)) * gain
 
 
-for _name in "Relu Sigmoid Tanh Exp Log Erf Softplus HardSwish Floor Sign".split():  # noqa: SIM905
-    CONVERTERS[_name] = _elementwise(getattr(ops, _name))
+for _kind in *ops.Standard.__subclasses__(), ops.HardSwish, ops.Floor, ops.Sign:
+    CONVERTERS[_kind.__name__] = _elementwise(_kind)
 
 _ONE_LINERS: dict[str, Converter] = {
     "Add": _plain(operator.add),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming, one_line
 from mantlet.network import limits
 from mantlet.network.graph import LOGITS
 from mantlet.network.onnx_writer import CLASS_NAMES, ONNX_FORMAT, PROVENANCE
@@ -26,9 +26,7 @@ from mantlet.network.readers.source import (
     Runtime,
     Source,
     as_type,
-    blaming,
     in_batches,
-    printable,
     refuse_unsupported,
 )
 from mantlet.network.readers.value import Value
@@ -60,7 +58,7 @@ class OnnxSource(Source):
         ]:
             raise InputError(f"its {RANDOM} ({'; '.join(random)})")
         if len(graph.input) != 1:
-            names = printable(", ".join(port.name for port in graph.input))
+            names = one_line(", ".join(port.name for port in graph.input))
             raise InputError(f"it has {len(graph.input)} inputs ({names}); a model must have one")
         self._input = graph.input[0]
         self._dtype = helper.tensor_dtype_to_np_dtype(self._input.type.tensor_type.elem_type)
@@ -83,7 +81,7 @@ class OnnxSource(Source):
             if output.name == LOGITS:
                 return output
         if len(outputs) > 1 and "label" not in outputs[0].name:
-            first = printable(outputs[0].name)
+            first = one_line(outputs[0].name)
             log.info("The model has %d outputs; mantlet uses the first, '%s'.", len(outputs), first)
         return outputs[0]
 
@@ -119,11 +117,11 @@ class OnnxSource(Source):
         self._folded_bytes, self._baked = 0, BakedBatch(self._batch, self._input.name)
         units: dict[str, Any] = {}
         for tensor in graph.initializer:
-            with blaming(f"weights '{printable(tensor.name)}'"):
+            with blaming(f"weights '{one_line(tensor.name)}'"):
                 tensors[tensor.name] = numpy_helper.to_array(tensor)
         for node in nodes:
-            x.tracer.stem = printable(node.output[0])
-            with blaming(f"{printable(node.op_type)} at '{name_of(node)}'"):
+            x.tracer.stem = one_line(node.output[0])
+            with blaming(f"{one_line(node.op_type)} at '{name_of(node)}'"):
                 missing = [name for name in node.input if name and name not in tensors]
                 require(not missing, f"nothing computes its input {missing}")
                 inputs = [tensors.get(name) for name in node.input]

@@ -14,16 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming
 from mantlet.network import limits
 from mantlet.network.ops.base import require
 from mantlet.network.readers.onnx_source import OnnxSource
-from mantlet.network.readers.source import (
-    RANDOM,
-    TRAINING_MODE,
-    blaming,
-    refuse_unsupported,
-)
+from mantlet.network.readers.source import RANDOM, TRAINING_MODE, refuse_unsupported
 from mantlet.network.readers.torch_export import export
 from mantlet.progress import log
 

@@ -1,14 +1,13 @@
 """What import needs from a model file, whatever its format."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mantlet.errors import InputError
+from mantlet.errors import InputError, one_line
 from mantlet.network.readers.value import Value
 
 Runtime = Callable[[NDArray], list[NDArray]]
@@ -69,30 +68,11 @@ def in_batches(run: Callable[[NDArray], list[Any]], x: NDArray, size: int) -> li
     return [by_sample(column, size)[: len(x)] for column in columns]
 
 
-def printable(text: object, most: int = 200) -> str:
-    """Names come from strangers' files and end up in terminals."""
-    shown = " ".join(str(text)[:4000].split())
-    if not shown.isprintable():
-        shown = "".join(c if c.isprintable() else "?" for c in shown)
-    return shown if len(shown) <= most else shown[: most - 3] + "..."
-
-
-@contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    """Parsers and runtimes raise anything at all on a damaged model; all of it is bad input."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{culprit}: {printable(error, 400) or type(error).__name__}") from error
-
-
 def refuse_unsupported(nodes: list[tuple[str, str]]) -> None:
     """`nodes` holds the operator and the name of each node that cannot be read."""
     names: dict[str, list[str]] = {}
     for kind, name in nodes:
-        names.setdefault(printable(kind), []).append(f"'{printable(name)}'")
+        names.setdefault(one_line(kind), []).append(f"'{one_line(name)}'")
     if names:
         listed = "; ".join(f"{kind} at {', '.join(found)}" for kind, found in names.items())
         raise InputError(f"unsupported operators: {listed}")

@@ -8,7 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming, one_line
 from mantlet.network import limits
 from mantlet.network.ops.base import require
 from mantlet.network.readers import functions as fn
@@ -19,9 +19,7 @@ from mantlet.network.readers.source import (
     Source,
     as_type,
     batched,
-    blaming,
     by_sample,
-    printable,
     refuse_unsupported,
 )
 from mantlet.network.readers.tflite_ops import CONVERTERS, FUSED
@@ -36,7 +34,7 @@ _TYPES = {
 
 
 def _name(tensor: Any) -> str:
-    return printable((tensor.name or b"").decode(errors="replace"))
+    return one_line((tensor.name or b"").decode(errors="replace"))
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:

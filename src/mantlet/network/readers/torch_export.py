@@ -12,10 +12,11 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
+from mantlet.errors import blaming
 from mantlet.network import self_check
 from mantlet.network.onnx_writer import OPSET
 from mantlet.network.readers.onnx_source import OnnxSource
-from mantlet.network.readers.source import blaming, in_batches
+from mantlet.network.readers.source import in_batches
 
 _ROUNDING = {"QuantizeLinear", "Round", "Floor", "Sign", "Greater", "Less"}
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mantlet.data.dataset import Domain
-from mantlet.errors import InputError
+from mantlet.errors import InputError, blaming, one_line
 from mantlet.network.inputs import Layout, Preprocessing
 from mantlet.network.ops import show_shape
-from mantlet.network.readers.source import TRAINING_MODE, blaming, printable
+from mantlet.network.readers.source import TRAINING_MODE
 from mantlet.network.readers.value import squeezed
 from mantlet.network.self_check import probes
 from mantlet.network.torch_module import Layer
@@ -139,7 +139,7 @@ class UserModule(nn.Module):
                 return self.layout
         raise InputError(
             f"the model does not run on the data's samples, of shape {show_shape(shape)}: "
-            f"{printable(failures[0], 400)}"
+            f"{one_line(failures[0], 400)}"
         ) from failures[0]
 
     def _notice_training_mode(self, module: nn.Module, x: Tensor, expected: Tensor) -> None:
