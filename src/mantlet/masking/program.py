@@ -165,7 +165,7 @@ class Elementwise(Step):
 
 @dataclass(frozen=True, eq=False)
 class Pool(Step):
-    """Folds a two-operand gadget over each window, skipping the padding."""
+    """Folds an associative gadget over each window, skipping the padding."""
 
     gadget: Gadget
     grid: Grid
@@ -177,12 +177,15 @@ class Pool(Step):
     def run(self, *inputs: Integers) -> Integers:
         x = inputs[0].reshape(len(inputs[0]), -1, self.grid.channels)
         taps = -np.sort(-self.grid.taps, axis=1)  # the padding goes last
-        total = x.take(taps[:, 0], axis=1)
-        for tap in taps.T[1:]:
-            inside = np.flatnonzero(tap >= 0)
-            operands = [total.take(inside, axis=1), x.take(tap[inside], axis=1)]
-            total[:, inside] = _in_cache(self.gadget, operands)
-        return total.reshape(len(x), -1)
+        totals, count = x.take(taps.T, axis=1), taps.shape[1]
+        while count > 1:  # by halves: a global pool has thousands of taps
+            half = (count + 1) // 2
+            first, second = totals[:, : count - half], totals[:, half:count]
+            inside = taps.T[half:count, :, None] >= 0
+            folded = _in_cache(self.gadget, [first, second])
+            np.copyto(first, folded, where=bool(inside.all()) or inside)
+            count = half
+        return totals[:, 0].reshape(len(x), -1)
 
     def bounds(self, *inputs: Bounds) -> Bounds:
         totals = [inputs[0]]
@@ -276,7 +279,8 @@ class Program:
         ]
 
     def _batches(self, codes: NDArray) -> Iterator[Integers]:
-        patches = [step.grid.taps.size * step.grid.channels for step in self.convolutions]
+        grids = [step.grid for step in self.steps if isinstance(step, Convolution | Pool)]
+        patches = [grid.taps.size * grid.channels for grid in grids]
         count = max(1, _BATCH_WORDS // max(self.sizes + [size // 4 for size in patches]))
         for start in range(0, len(codes), count):
             yield codes[start : start + count].astype(np.int32)
