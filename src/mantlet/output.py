@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mantlet import workers
 from mantlet.errors import InputError
-from mantlet.results import to_json
+from mantlet.results import JSON_FORMAT, check_format, to_json
 
 MARK = "mantlet_format"
 """Every lone file that mantlet writes holds this word: as a JSON key, an ONNX metadata key, an
@@ -65,16 +66,24 @@ def new_folder(path: str | Path, names: tuple[str, ...] = ()) -> Iterator[Path]:
 
     `names` are files that the block is sure to write, so that a clash is found before the work.
     """
-    path = check_folder(path).resolve()
-    _refuse_strangers(path, names)
+    with workers.in_turn(Path(path).resolve().parent):
+        path = check_folder(path).resolve()
+        _refuse_strangers(path, names)
     with _scratch_beside(path) as scratch:
         fresh = scratch / "new"
         fresh.mkdir()
         yield fresh
         written = {name: file_hash(fresh / name) for name in _files(fresh)}
         (fresh / _LISTING).write_text(to_json({"files": written}))
-        _refuse_strangers(check_folder(path), tuple(written))
-        _publish(fresh, path, scratch / "old")
+        with workers.in_turn(path.parent):
+            _refuse_strangers(check_folder(path), tuple(written))
+            _publish(fresh, path, scratch / "old")
+
+
+def resumable_at(folder: str | Path) -> Path:
+    """What the checkpoints of a job that fills `folder` are named after, and lie beside."""
+    folder = Path(folder).resolve()
+    return folder / "unfinished" if folder.is_dir() and _is_rooted(folder) else folder
 
 
 def write_json(path: str | Path, result: Any) -> None:
@@ -107,7 +116,11 @@ def _listing(folder: Path) -> dict[str, str]:
     if not (folder / _LISTING).is_file():
         return {}
     try:
-        listed = json.loads((folder / _LISTING).read_text())["files"]
+        record = json.loads((folder / _LISTING).read_text())
+        check_format(folder / _LISTING, record[MARK], JSON_FORMAT)
+        listed = dict(record["files"])
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / _LISTING} is damaged; choose another folder") from error
     home = folder.resolve()

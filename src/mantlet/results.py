@@ -47,7 +47,9 @@ def aligned(rows: Iterable[Sequence[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def check_format(what: object, found: int, supported: int) -> None:
+def check_format(what: object, found: object, supported: int) -> None:
+    if not isinstance(found, int) or isinstance(found, bool) or found < 1:
+        raise InputError(f"{what} is damaged: its mantlet_format must be a whole number, from 1")
     if found > supported:
         raise InputError(
             f"{what} has format version {found}, and this mantlet reads up to {supported}: "

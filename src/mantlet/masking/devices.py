@@ -20,6 +20,8 @@ class Device:
     flash: int
     banks: tuple[int, ...]
     """Bytes of RAM at each of `RAM_ORIGINS`."""
+    megahertz: int | None = None
+    """Its rated clock."""
     flash_origin: int = _STM32_FLASH
 
     @property
@@ -34,23 +36,23 @@ class Device:
 DEVICES = {
     device.name: device
     for device in (
-        Device("stm32f072", "cortex-m0", 128 * K, (16 * K,)),
-        Device("stm32f091", "cortex-m0", 256 * K, (32 * K,)),
-        Device("stm32g0b1", "cortex-m0", 512 * K, (144 * K,)),
-        Device("stm32f401", "cortex-m4", 512 * K, (96 * K,)),
-        Device("stm32f405", "cortex-m4", 1 * M, (128 * K, 64 * K)),
-        Device("stm32f407", "cortex-m4", 1 * M, (128 * K, 64 * K)),
-        Device("stm32f411", "cortex-m4", 512 * K, (128 * K,)),
-        Device("stm32f415", "cortex-m4", 1 * M, (128 * K, 64 * K)),
-        Device("stm32f429", "cortex-m4", 2 * M, (192 * K, 64 * K)),
-        Device("stm32f446", "cortex-m4", 512 * K, (128 * K,)),
-        Device("stm32g474", "cortex-m4", 512 * K, (128 * K,)),
-        Device("stm32l476", "cortex-m4", 1 * M, (96 * K, 32 * K)),
-        Device("stm32l4r5", "cortex-m4", 2 * M, (640 * K,)),
-        Device("nrf52832", "cortex-m4", 512 * K, (64 * K,), flash_origin=0),
-        Device("nrf52833", "cortex-m4", 512 * K, (128 * K,), flash_origin=0),
-        Device("nrf52840", "cortex-m4", 1 * M, (256 * K,), flash_origin=0),
-        Device("rp2040", "cortex-m0", 2 * M, (264 * K,), flash_origin=0x1000_0000),
+        Device("stm32f072", "cortex-m0", 128 * K, (16 * K,), 48),
+        Device("stm32f091", "cortex-m0", 256 * K, (32 * K,), 48),
+        Device("stm32g0b1", "cortex-m0", 512 * K, (144 * K,), 64),
+        Device("stm32f401", "cortex-m4", 512 * K, (96 * K,), 84),
+        Device("stm32f405", "cortex-m4", 1 * M, (128 * K, 64 * K), 168),
+        Device("stm32f407", "cortex-m4", 1 * M, (128 * K, 64 * K), 168),
+        Device("stm32f411", "cortex-m4", 512 * K, (128 * K,), 100),
+        Device("stm32f415", "cortex-m4", 1 * M, (128 * K, 64 * K), 168),
+        Device("stm32f429", "cortex-m4", 2 * M, (192 * K, 64 * K), 180),
+        Device("stm32f446", "cortex-m4", 512 * K, (128 * K,), 180),
+        Device("stm32g474", "cortex-m4", 512 * K, (128 * K,), 170),
+        Device("stm32l476", "cortex-m4", 1 * M, (96 * K, 32 * K), 80),
+        Device("stm32l4r5", "cortex-m4", 2 * M, (640 * K,), 120),
+        Device("nrf52832", "cortex-m4", 512 * K, (64 * K,), 64, flash_origin=0),
+        Device("nrf52833", "cortex-m4", 512 * K, (128 * K,), 64, flash_origin=0),
+        Device("nrf52840", "cortex-m4", 1 * M, (256 * K,), 64, flash_origin=0),
+        Device("rp2040", "cortex-m0", 2 * M, (264 * K,), 133, flash_origin=0x1000_0000),
     )
 }
 UNLIMITED = Device("unlimited", "cortex-m4", 128 * M, (256 * M,))

@@ -1,14 +1,13 @@
 """What a compiled folder says about itself, and reading one back."""
 
-import dataclasses
 import io
 import json
 import secrets
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +21,7 @@ from mantlet.masking.lowering import Model
 from mantlet.masking.plan import Options, Plan
 from mantlet.masking.program import STEP_KINDS, Axis, Grid, Program
 from mantlet.network import read_guarded, read_network, to_onnx
+from mantlet.packing import packed, unpacked
 from mantlet.results import JSON_FORMAT, check_format, to_json
 
 RECORD, REFERENCE = "firmware.json", "reference.npz"
@@ -99,7 +99,8 @@ def write_records(folder: Path, firmware: Firmware, model: IntegerModel) -> None
         "class_names": model.class_names,
         "examples": model.examples,
     }
-    index = json.dumps({key: _packed(value, arrays) for key, value in contents.items()})
+    name_of = attrgetter("__name__")
+    index = json.dumps({key: packed(value, arrays, name_of) for key, value in contents.items()})
     archive = io.BytesIO()
     np.savez(archive, index=np.array(index), allow_pickle=False, **arrays)
     plain = np.frombuffer(archive.getbuffer(), np.uint8)
@@ -134,9 +135,8 @@ def open_compiled(folder: str | Path) -> Compiled:
 def _read_model(path: Path, firmware: Firmware) -> IntegerModel:
     with np.load(path) as shares, np.load(io.BytesIO(shares["share0"] ^ shares["share1"])) as plain:
         arrays = dict(plain)
-    stored = {
-        key: _unpacked(value, arrays) for key, value in json.loads(str(arrays["index"])).items()
-    }
+    index, kind_of = json.loads(str(arrays["index"])), _STORED_TYPES.__getitem__
+    stored = {key: unpacked(value, arrays, kind_of) for key, value in index.items()}
 
     def read_float_model() -> Model:
         import onnx
@@ -153,30 +153,3 @@ def _read_model(path: Path, firmware: Firmware) -> IntegerModel:
         firmware.fidelity,
         stored["examples"],
     )
-
-
-def _packed(value: Any, arrays: dict[str, Any]) -> Any:
-    """As JSON, with arrays moved to `arrays`."""
-    if dataclasses.is_dataclass(value):
-        fields = {
-            f.name: _packed(getattr(value, f.name), arrays) for f in dataclasses.fields(value)
-        }
-        return {"type": type(value).__name__, "fields": fields}
-    if isinstance(value, np.ndarray):
-        name = f"array{len(arrays)}"
-        arrays[name] = value
-        return {"array": name}
-    if isinstance(value, tuple):
-        return [_packed(item, arrays) for item in value]
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _unpacked(value: Any, arrays: Mapping[str, NDArray]) -> Any:
-    if isinstance(value, list):
-        return tuple(_unpacked(item, arrays) for item in value)
-    if not isinstance(value, dict):
-        return value
-    if "array" in value:
-        return arrays[value["array"]]
-    fields = {name: _unpacked(item, arrays) for name, item in value["fields"].items()}
-    return _STORED_TYPES[value["type"]](**fields)

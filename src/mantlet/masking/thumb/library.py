@@ -77,11 +77,14 @@ class Meter:
 
     def __init__(self, library: Library) -> None:
         self._library, self._plan = library, library.plan
-        self._words_left = self._refills = 0
+        self._words_left = self._refills = self._drawn = 0
         self.work = Cost()
+        self.so_far: list[tuple[Cost, int]] = []
+        """The work done and the random words drawn, after the refresh and after each step."""
         if self._plan.options.refreshes:
             for bank in self._plan.banks:
                 self._chunks("refresh", bank.stored * ROWS, POOL_WORDS, _AROUND_REFRESH)
+        self.so_far.append((self.work, self._drawn))
         for tensor, step in enumerate(self._plan.program.steps, 1):
             kernels = self._plan.kernels_of(tensor)
             if isinstance(step, Convolution):
@@ -98,6 +101,7 @@ class Meter:
                     np.argsort(step.runs[:, 0], kind="stable")
                 ].tolist():
                     self._map(kernels[source], length)
+            self.so_far.append((self.work, self._drawn))
         self.random_words = self._refills * POOL_WORDS
         work, self.work = self.work, Cost()
         if self._refills:
@@ -117,6 +121,7 @@ class Meter:
         if self._words_left < words:
             self._refills, self._words_left = self._refills + 1, POOL_WORDS
         self._words_left -= words
+        self._drawn += words
 
     def _chunks(self, name: str, count: int, most: int, around: int) -> None:
         randoms = self._library.assemblies[name].randoms
