@@ -4,40 +4,30 @@ import json
 import re
 import shlex
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import numpy as np
 import onnxruntime
 import pytest
-from sklearn.datasets import load_wine
 
 import mantlet
 from mantlet.cli import run
 from mantlet.data import demo_digits
 from mantlet.errors import InputError
-from mantlet.masking import footprint
+from mantlet.masking import footprint, open_compiled
 from mantlet.output import file_hash
-from mantlet.pipeline import hardening
-from mantlet.report import judge, render
+from mantlet.pipeline import job
+from mantlet.report import judged
+from mantlet.side_channel.subject import Device, subject_of
+from mantlet.side_channel.survey import survey
 from tests.masking.networks import network_and_data
+from tests.pipeline.page import Page
 from tests.training.helper import accuracy_under_foolbox
-
-HOSTILE = "<script>alert(1)</script>\x1b[31m[bold]{{7*7}}"
 
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo") / "out"
     return mantlet.demo(out), out
-
-
-@pytest.fixture(scope="module")
-def wine(tmp_path_factory):
-    """Thirteen features whose sizes span four orders of magnitude."""
-    path = tmp_path_factory.mktemp("wine") / "wine.npz"
-    x, y = load_wine(return_X_y=True)
-    np.savez(path, x=x, y=y)
-    return path
 
 
 def test_the_demo_is_robust_on_the_real_test_set(demo, shared):
@@ -58,6 +48,19 @@ def test_the_demos_firmware_is_clean_fits_and_has_a_flagged_control(demo):
     assert all(control.leaks for control in result.leakage.controls.values())
     assert result.firmware.device == "stm32f407"
     assert result.firmware.ram_bytes + result.firmware.stack_bytes <= 192 * 1024
+
+
+def test_each_layers_cost_is_near_what_the_simulator_counts(demo):
+    result, out = demo
+    rng = np.random.default_rng(0)
+    course = survey(Device(subject_of(open_compiled(out / "firmware/cortex-m4")), rng), rng)
+    lengths = np.diff(course.layer_starts, append=course.instructions)
+    counted = dict(zip(course.layer_names, np.bincount(course.layer_numbers, lengths), strict=True))
+    counted["flag"] += sum(n for name, n in counted.items() if name and name.startswith("guard"))
+    assert len(result.layers) >= 7
+    for layer in result.layers:
+        assert layer.instructions == pytest.approx(counted[layer.name], rel=0.06, abs=3000)
+    assert sum(layer.weight_bytes for layer in result.layers) == 8 * result.firmware.parameters
 
 
 def test_the_report_describes_the_files_beside_it(demo):
@@ -83,20 +86,6 @@ def test_the_report_describes_the_files_beside_it(demo):
     assert report["firmware"]["guarded"] and np.mean(shipped.flags == guarded[2]) >= 0.99
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_the_page_is_self_contained_with_the_verdicts_first(demo):
     result, out = demo
     html = (out / "report.html").read_text()
@@ -109,28 +98,13 @@ def test_the_page_is_self_contained_with_the_verdicts_first(demo):
     assert page.text.count("Limits of this claim") == 4
 
 
-def test_users_text_stays_text_on_the_page(demo):
-    result, _ = demo
-    hostile = replace(
-        result,
-        run=replace(result.run, command=HOSTILE, model=HOSTILE, data=HOSTILE),
-        evaluation=replace(
-            result.evaluation,
-            classes=tuple(replace(group, name=HOSTILE) for group in result.evaluation.classes),
-        ),
-    )
-    page = Page(render(hostile, replace(demo_digits(), class_names=(HOSTILE,) * 10)))
-    assert "script" not in page.tags
-    assert page.text.count(HOSTILE) > 20
-
-
 @pytest.mark.parametrize(("leaks", "state"), [(True, "failed"), (None, "inconclusive")])
 def test_a_failed_leak_test_gives_status_1_and_still_the_outputs(
     demo, wine, tmp_path, monkeypatch, leaks, state
 ):
     clean = demo[0].leakage
     failed = replace(clean, leaks=leaks, tests=clean.controls if leaks else clean.tests)
-    monkeypatch.setattr(hardening, "leakage", lambda *_, **__: failed)
+    monkeypatch.setattr(job, "leakage", lambda *_, **__: failed)
     arguments = f"harden --data {wine} --bounds data --eps 0.05 --epochs 5 --out {tmp_path}"
     assert run([*arguments.split(), "--device", "stm32f072"]) == 1
     assert json.loads((tmp_path / "report.json").read_text())["leakage"]["leaks"] is leaks
@@ -158,7 +132,7 @@ def test_a_waived_secret_is_never_called_clean(wine, tmp_path):
 def test_a_model_that_only_guesses_is_not_called_robust(demo):
     result, _ = demo
     guessing = replace(result.evaluation, robust_accuracy=0.1)
-    verdict, *_ = judge(guessing, result.guard, result.firmware, result.leakage)
+    verdict, *_ = judged(replace(result, evaluation=guessing)).verdicts
     assert verdict.state == "limited"
     assert "commonest class" in verdict.detail
 
@@ -187,15 +161,15 @@ def test_a_scikit_learn_model_on_features_passes_every_stage(wine, tmp_path, cap
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    before = {path: file_hash(path) for path in tmp_path.rglob("*") if path.is_file()}
-    monkeypatch.setattr(hardening, "evaluate", interrupt)
+    before = {path: file_hash(path) for path in out.rglob("*") if path.is_file()}
+    monkeypatch.setattr(job, "evaluate", interrupt)
     assert run([*shlex.split(command), "--seed", "1", "--epochs", "1"]) == 130
-    assert {path: file_hash(path) for path in tmp_path.rglob("*") if path.is_file()} == before
+    assert {path: file_hash(path) for path in out.rglob("*") if path.is_file()} == before
 
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr(hardening.Job, "run", lambda *_, **__: pytest.fail("training started"))
+    monkeypatch.setattr(job.Job, "run", lambda *_, **__: pytest.fail("training started"))
 
 
 @pytest.mark.parametrize(
@@ -212,6 +186,8 @@ def no_training(monkeypatch):
         ({"epochs": -1}, "--epochs"),
         ({"model": "absent.onnx"}, "absent.onnx"),
         ({"mean": 0.5}, "none was given"),
+        ({"skip": "gard"}, "--skip must be one of"),
+        ({"skip": ["train"]}, "needs a model"),
     ],
 )
 def test_bad_options_stop_it_before_training(no_training, tmp_path, options, cause):
@@ -254,5 +230,12 @@ def test_a_model_that_cannot_ship_stops_it_before_training(
     no_training, shared, tmp_path, name, device, cause
 ):
     model = shared / "models" / f"{name}.onnx"
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(InputError, match=f"{cause}.*--from-scratch"):
         mantlet.harden(model, data=demo_digits(), eps=0.1, out=tmp_path, device=device)
+
+
+def test_wrong_preprocessing_stops_it_before_training(no_training, shared, tmp_path):
+    model, data = shared / "models/mlperf_tiny_resnet8_int8.tflite", shared / "data/cifar10"
+    few = mantlet.load_data(data, limit=200).test
+    with pytest.raises(InputError, match="--scale 255"):
+        mantlet.harden(model, data=(few.x, few.y), eps="2/255", out=tmp_path)

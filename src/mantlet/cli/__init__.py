@@ -6,30 +6,36 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from mantlet import __version__
-from mantlet.cli.common import printable
+from mantlet import __version__, workers
 from mantlet.errors import CheckError, InputError
 from mantlet.progress import log
+from mantlet.results import printable
 
 COMMANDS = (
     "demo",
     "harden",
+    "assess",
     "inspect",
     "predict",
     "train",
     "explain",
     "evaluate",
+    "compare",
     "guard",
     "compile",
     "leakage",
     "cpa",
     "tvla",
 )
+SHARED = "train", "evaluate", "leakage"
+"""Under torchrun, all workers run these. The first runs any other alone."""
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
@@ -38,7 +44,11 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Sweeping PyTorch's objects, as they load and again at exit, costs each command 0.4 s.
     gc.set_threshold(200_000)
-    status = run(sys.argv[1:])
+    status = INTERRUPTED
+    # Once one worker has exited with a status, torchrun terminates the others, done or not.
+    with suppress(KeyboardInterrupt):
+        status = run(sys.argv[1:])
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.freeze()
     sys.exit(status)
 
@@ -49,13 +59,11 @@ def run(arguments: Sequence[str]) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        command, bound, _ = _app().parse_args(arguments, print_error=False, exit_on_error=False)
-        status = command(*bound.args, **bound.kwargs) or 0
-        sys.stdout.flush()
-        return status
-    except CycloptsError as error:
-        error.verbose = False
-        return _fail(f"{error} (see --help)", BAD_INPUT)
+        with workers.together() as team:
+            if team.size == 1 or (arguments and arguments[0] in SHARED):
+                return _command(arguments)
+            log.info("Workers share only %s: the first does this alone.", ", ".join(SHARED))
+            return team.first(partial(workers.alone()(_command), arguments))
     except InputError as error:
         return _fail(error, BAD_INPUT)
     except CheckError as error:
@@ -69,10 +77,23 @@ def run(arguments: Sequence[str]) -> int:
     except MemoryError:
         return _fail("this job needs more memory than the machine has", BAD_INPUT)
     except KeyboardInterrupt:
+        if workers.is_under_torchrun():
+            return _fail(f"torchrun was stopped, or {workers.LostWorker()}", INTERRUPTED)
         return _fail("interrupted; earlier results are unchanged", INTERRUPTED)
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def _command(arguments: Sequence[str]) -> int:
+    try:
+        command, bound, _ = _app().parse_args(arguments, print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        error.verbose = False
+        raise InputError(f"{error} (see --help)") from None
+    status = command(*bound.args, **bound.kwargs) or 0
+    sys.stdout.flush()
+    return status
 
 
 def _app() -> App:

@@ -1,38 +1,36 @@
-"""`harden` and `demo`: every stage in order, into one folder that appears whole or not at all."""
+"""`harden` and `demo`: their arguments, and whatever would stop a stage, before any has run."""
 
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mantlet import masking
+from mantlet import masking, workers
 from mantlet.data import Bounds, demo_digits, load_data
-from mantlet.detection import FALSE_ALARMS, check_false_alarms, guard
+from mantlet.detection import FALSE_ALARMS, check_false_alarms
 from mantlet.detection.graph import Detector, attach
-from mantlet.evaluation import evaluate
-from mantlet.masking.integer_model import loss_limit
+from mantlet.errors import InputError
+from mantlet.masking.integer_model import classifier_of, loss_limit
 from mantlet.masking.plan import Options
-from mantlet.masking.sources import HOST_SOURCES
-from mantlet.network import Guarded, Network, ops, save
+from mantlet.network import Guarded, Network, ops, read_guarded
 from mantlet.network.inputs import Numbers
-from mantlet.output import check_folder, new_folder
-from mantlet.pipeline.origin import Origin, command_line, name_of
-from mantlet.progress import log
-from mantlet.report import Hardening, judge, render
-from mantlet.results import to_json
-from mantlet.side_channel import check_traces, leakage
+from mantlet.output import check_folder
+from mantlet.pipeline.given import Given
+from mantlet.pipeline.job import STAGES, Hardening
+from mantlet.pipeline.origin import TEST_SAMPLES, TRAINING_SAMPLES, Origin, command_line, name_of
+from mantlet.report import Report
+from mantlet.side_channel import check_traces
 from mantlet.training.assembly import DEFAULT_DEVICE
-from mantlet.training.inputs import positive_eps
+from mantlet.training.inputs import chosen, positive_eps
 from mantlet.training.recipe import Recipe
 from mantlet.training.run import Job
 
 DEMO_EPS = 0.1
 _DEMO_EPOCHS = 25
-_SWEPT_SAMPLES = 100, 250
 
 
+@workers.alone()
 def harden(
     model: Any = None,
     *,
@@ -40,6 +38,9 @@ def harden(
     eps: float | str,
     out: str | Path,
     device: str | None = None,
+    from_scratch: bool = False,
+    skip: str | Iterable[str] = (),
+    rerun: bool = False,
     public_input: bool = False,
     weights: str = "ram",
     epochs: float | None = None,
@@ -53,112 +54,90 @@ def harden(
     mean: Numbers = 0.0,
     std: Numbers = 1.0,
     seed: int = 0,
-) -> Hardening:
+) -> Report:
     """Trains, guards, compiles, evaluates and leak-tests a model, and writes it all to `out`.
 
-    Without `model` it trains a new network that fits `device`, by default an STM32F407. A leak
-    raises nothing: see `leakage.leaks` in the result.
+    Without `model` it trains a new network that fits `device`, by default an STM32F407. A stage
+    that ran into `out` before, with the same inputs, is reused. A leak raises nothing: see
+    `passed` and `leakage.leaks` in the result.
+
+    Args:
+        from_scratch: Train a new network that fits, and only compare it with `model`.
+        skip: Any of "train", "guard", "compile", "evaluate" and "leakage".
+        rerun: Reuse no finished stage.
     """
-    command = command_line(harden, locals())
-    origin = Origin(command, None if model is None else name_of(model), name_of(data), seed)
+    skip = tuple(",".join([skip] if isinstance(skip, str) else skip).replace(",", " ").split())
+    origin = Origin(command_line(harden, locals()), name_of(model), name_of(data), seed)
+    stages = _stages(skip, model is not None)
+    if "train" not in stages and (from_scratch or epochs or minutes):
+        raise InputError(
+            "--from-scratch, --epochs and --minutes are for training, which is skipped"
+        )
     recipe = Recipe(epochs=epochs, minutes=minutes, seed=seed)
     check_folder(out)
     options: dict[str, Any] = {"public_input": public_input, "weights": weights}
     Options.checked(None, device, **options)
-    dataset = load_data(data, bounds=bounds, limit=limit)
+    preprocessing: dict[str, Any] = {"scale": scale, "mean": mean, "std": std}
+    dataset = load_data(data, bounds=bounds, limit=limit, **preprocessing)
     radius = positive_eps(eps, dataset.domain)
-    device = device or (DEFAULT_DEVICE if model is None else None)
-    training = Job.of(
-        model, dataset, radius, recipe, device, options, scale=scale, mean=mean, std=std
-    )
-    return _Job(training, device, options, false_alarms, max_loss, traces).run(out, origin)
+    origin.add_file(model)
+    for title in TEST_SAMPLES, TRAINING_SAMPLES:
+        origin.add_samples(dataset, title)
+    given = None if model is None else Given.of(model, dataset, preprocessing)
+    is_new = given is None or from_scratch
+    device = device or (DEFAULT_DEVICE if is_new else None)
+    dataset = given.dataset if given else dataset
+    start: Job | Network | Guarded
+    if given and "train" not in stages:
+        guarded = "guard" not in stages and read_guarded(model, dataset, **preprocessing)
+        start = guarded or given.network
+    elif given and is_new:
+        start = Job.of(None, dataset, radius, recipe, device, options)
+    else:
+        start = Job.of(model, dataset, radius, recipe, device, options, **preprocessing)
+        given = None if start.is_untrained else given
+    settings = device, options, false_alarms, max_loss, traces
+    job = Hardening(origin, dataset, radius, start, given, stages, *settings)
+    _check(job, may_shrink=not is_new)
+    return job.run(out, reuse=not rerun)
 
 
-def demo(out: str | Path, *, seed: int = 0) -> Hardening:
+@workers.alone()
+def demo(out: str | Path, *, seed: int = 0) -> Report:
     """`harden` on the bundled digits, at eps 0.1."""
     origin = Origin(command_line(demo, locals()), None, "the bundled MNIST digits", seed)
-    recipe = Recipe(epochs=_DEMO_EPOCHS, seed=seed)
-    training = Job.of(None, demo_digits(), DEMO_EPS, recipe, DEFAULT_DEVICE)
-    return _Job(training, DEFAULT_DEVICE).run(out, origin)
+    digits = demo_digits()
+    for title in TEST_SAMPLES, TRAINING_SAMPLES:
+        origin.add_samples(digits, title)
+    start = Job.of(None, digits, DEMO_EPS, Recipe(epochs=_DEMO_EPOCHS, seed=seed), DEFAULT_DEVICE)
+    return Hardening(origin, digits, DEMO_EPS, start, device=DEFAULT_DEVICE).run(out, reuse=True)
 
 
-@dataclass(frozen=True)
-class _Job:
-    training: Job
-    device: str | None
-    options: dict[str, Any] = field(default_factory=dict)
-    """For both builds."""
-    false_alarms: float = FALSE_ALARMS
-    max_loss: float | None = None
-    traces: int | None = None
+def _stages(skip: tuple[str, ...], has_model: bool) -> tuple[str, ...]:
+    for name in skip:
+        chosen("--skip", name, STAGES)
+    if "train" in skip and not has_model:
+        raise InputError("--skip train needs a model to start from")
+    skip += ("leakage",) * ("compile" in skip)
+    if not (stages := tuple(name for name in STAGES if name not in skip)):
+        raise InputError("--skip leaves nothing to do")
+    return stages
 
-    def run(self, out: str | Path, origin: Origin) -> Hardening:
-        target = self._check()
-        firmware = f"firmware/{target}"
-        shipped = "model.onnx", "guarded.onnx", f"{firmware}/firmware.elf"
-        code = (
-            f"firmware/{to}/{name}"
-            for to in ("host", target)
-            for name in (*HOST_SOURCES, "model.h")
-        )
-        with new_folder(out, (*shipped, *code, "report.html", "report.json")) as folder:
-            dataset, eps, seed = self.training.dataset, self.training.eps, self.training.recipe.seed
-            log.info("[1/5] Training against attacks")
-            training = self.training.run(Path(out).resolve())
-            network = training.network
-            save(network, folder / "model.onnx")
 
-            log.info("[2/5] Fitting the detector")
-            fitting: dict[str, Any] = {"device": self.device, "firmware": self.options}
-            guarded = guard(
-                network, dataset, eps, false_alarms=self.false_alarms, seed=seed, **fitting
-            )
-            save(guarded.model, folder / "guarded.onnx")
-
-            log.info("[3/5] Compiling to masked firmware")
-            integer = masking.quantise(guarded.guarded, dataset, max_loss=self.max_loss)
-            build = partial(masking.build, **self.options)
-            host = build(model=integer, out=folder / "firmware/host", target="host")
-            built = build(model=integer, out=folder / firmware, target=target, device=self.device)
-
-            log.info("[4/5] Attacking the compiled model")
-            attack = partial(evaluate, data=dataset, eps=eps, seed=seed)
-            evaluation = attack(guarded.guarded, compiled=integer)
-            # A sweep costs four times as much a sample.
-            swept = min(max(len(dataset.test) // 4, _SWEPT_SAMPLES[0]), _SWEPT_SAMPLES[1])
-            labels_only = replace(integer, read_source=lambda: network)
-            sweep = attack(network, compiled=labels_only, limit=swept, curve=True)
-
-            log.info("[5/5] Testing the firmware for leaks")
-            tested = leakage(folder / firmware, self.traces, seed=seed)
-
-            result = Hardening(
-                verdicts=judge(evaluation, guarded, built, tested),
-                training=training,
-                evaluation=evaluation,
-                sweep=sweep,
-                guard=guarded,
-                firmware=built,
-                host_firmware=host,
-                leakage=tested,
-                run=origin.finished(folder, shipped),
-            )
-            (folder / "report.json").write_text(to_json(result))
-            (folder / "report.html").write_text(render(result, dataset), encoding="utf-8")
-        self.training.forget(Path(out).resolve())
-        return result
-
-    def _check(self) -> str:
-        """Whatever would stop a later stage, before the first has spent time. Gives the target."""
-        network, dataset = self.training.untrained, self.training.dataset
-        check_traces(self.traces)
-        loss_limit(network, self.max_loss)
-        check_false_alarms(self.false_alarms, len(dataset.train))
-        dataset.test  # noqa: B018 (a damaged file shows only when it is decoded)
-        target = masking.find_device(self.device).target if self.device else "cortex-m4"
-        least = _with_least_detector(network)
-        masking.footprint(least, target, self.device, dataset.domain, **self.options)
-        return target
+def _check(job: Hardening, may_shrink: bool) -> None:
+    model = job.start.untrained if isinstance(job.start, Job) else job.start
+    check_traces(job.traces)
+    loss_limit(classifier_of(model), job.max_loss)
+    if "guard" in job.stages:
+        check_false_alarms(job.false_alarms, len(job.dataset.train))
+        model = _with_least_detector(classifier_of(model))
+    if "compile" not in job.stages and not job.device:
+        return
+    try:
+        masking.footprint(model, job.target, job.device, job.dataset.domain, **job.options)
+    except InputError as error:
+        remedy = " --from-scratch trains a new network that fits, and compares it with this one."
+        raise InputError(f"{str(error).rstrip('.')}.{remedy * may_shrink}") from error
 
 
 def _with_least_detector(network: Network) -> Guarded:

@@ -15,9 +15,11 @@ from PIL import Image
 from mantlet.detection import Guard
 from mantlet.evaluation import Evaluation
 from mantlet.side_channel.findings import Outcome
+from mantlet.side_channel.tvla import Tvla
 
 _INK, _BLUE, _ORANGE, _GREEN, _RED = "#57606a", "#1f62c4", "#c96a10", "#1a7f4b", "#c2272d"
 _LARGEST_PICTURE = 256
+_MOST_POINTS = 1000
 
 
 def accuracy_against_eps(evaluation: Evaluation) -> str:
@@ -55,13 +57,38 @@ def t_curves(test: Outcome, control: Outcome) -> str:
         # Dots, since a line would cross the stretches that were not tested.
         t = np.clip(outcome.curve_abs_t, 1, 1000)
         axes.plot(outcome.curve_steps, t, ".", ms=2.5, color=colour, label=label)
-    axes.axhline(test.threshold, color=_RED, lw=1, ls="--", label="Threshold")
+    return _against(test.threshold, axes)
+
+
+def _against(threshold: float, axes: Axes, markerscale: float = 3) -> str:
+    axes.axhline(threshold, color=_RED, lw=1, ls="--", label="Threshold")
     axes.set_yscale("log")
-    axes.set_ylim(0.9, max(2 * axes.get_ylim()[1], 4 * test.threshold))
+    axes.set_ylim(0.9, max(2 * axes.get_ylim()[1], 4 * threshold))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.minorticks_off()
-    return _svg(axes, markerscale=3)
+    return _svg(axes, markerscale)
+
+
+def measured_t(test: Tvla, control: Tvla | None) -> str:
+    axes = _axes("Sample", "Largest |t|")
+    for label, result, colour in ("Control", control, _ORANGE), ("Capture", test, _BLUE):
+        if result:
+            starts = np.arange(0, result.samples, -(-result.samples // _MOST_POINTS))
+            peaks = np.maximum.reduceat(np.abs(result.t), starts)
+            axes.plot(starts, np.clip(peaks, 1, 1000), ".", ms=2.5, color=colour, label=label)
+    return _against(test.threshold, axes)
+
+
+def growth_of_t(test: Tvla, control: Tvla | None) -> str:
+    axes = _axes("Traces", "Largest |t|")
+    for label, result, colour in ("Control", control, _ORANGE), ("Capture", test, _BLUE):
+        if result:
+            peaks = np.clip([step.max_abs_t for step in result.growth], 1, 1000)
+            counts = [step.traces for step in result.growth]
+            axes.plot(counts, peaks, "o-", ms=3, color=colour, label=label)
+    axes.set_xlim(left=0)
+    return _against(test.threshold, axes, markerscale=1)
 
 
 def picture(image: NDArray) -> str:
