@@ -47,6 +47,7 @@ ATTACKS = {
 }
 COLUMNS = "Natural", *ATTACKS, "AA", "evaluate"
 LAYERS = "arch", "activation"
+FOLDED_SPEED_UP = 1.25  # a saved model goes on without batch normalisation
 
 
 def clock():
@@ -67,6 +68,16 @@ def trained(file, dataset, settings):
             save(best.network, file)
         record.write_text(json.dumps({"seconds": seconds, "epochs": result.epochs}))
     return json.loads(record.read_text())["seconds"]
+
+
+def trained_for(seconds, an_epoch, file, dataset, settings):
+    """Starts again if the guess at an epoch's time left it over a tenth short."""
+    while (
+        took := trained(file, dataset, settings | {"epochs": seconds / an_epoch})
+    ) < 0.9 * seconds:
+        an_epoch *= took / seconds
+        file.with_suffix(".json").unlink()
+    return took
 
 
 def survivors(file, dataset):
@@ -109,7 +120,7 @@ def main(data="cifar10", out=Path("out/cafe-paper"), epochs=30.0, samples=10_000
         an_epoch = trained(base, dataset, settings) / epochs
         further = settings | dict.fromkeys(LAYERS) | {"from_model": base}
         spent = trained(cafe, dataset, further | inoculation)
-        matched = trained(plain, dataset, further | {"epochs": spent / an_epoch})
+        matched = trained_for(spent, an_epoch / FOLDED_SPEED_UP, plain, dataset, further)
         pairs.append([survivors(file, dataset) for file in (plain, cafe)])
         for name, right, seconds in zip(("", " + CAFE"), pairs[-1], (matched, spent), strict=True):
             cells = " | ".join(f"{100 * right[column].mean():.1f}" for column in COLUMNS)
