@@ -195,3 +195,27 @@ def test_a_fingerprint_is_the_same_in_another_process():
     ending = "from mantlet.fingerprint import fingerprint\nprint(fingerprint(Mine))"
     printed = subprocess.check_output([sys.executable, "-c", SCRIPT + ending], text=True)
     assert printed.strip() == digest(SCRIPT)
+
+
+def test_an_attack_of_ones_own_is_credited_with_its_own_points_alone():
+    def timid(model, x, y, threat):
+        return x.lerp(mantlet.attacks.fgsm(model, x, y, threat), 0.01)
+
+    data, model = robust_and_fragile(), nn.Linear(8, 2, bias=False)
+    model.weight.data = torch.tensor([[-1.0], [1.0]]) * torch.arange(8).sign()
+    alone = mantlet.evaluate(model, data, 0.1, attack=timid)
+    assert alone.robust_accuracy == alone.clean_accuracy == 1
+    after = mantlet.evaluate(model, data, 0.1, attack=[timid, "cascade"], effort="quick")
+    assert after.robust_accuracy == 0
+    assert (after.attacks[-1].name, after.attacks[-1].broken) == ("timid", 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_double_scripted_and_lazy_modules(net, digits):
+    plain = mantlet.predict(net.eval(), digits).accuracy
+    scripted = torch.jit.script(net)
+    assert mantlet.evaluate(scripted, digits, 0.1, attack="fgsm").clean_accuracy == plain
+    double = mantlet.evaluate(net.double(), digits, 0.0)
+    assert double.certified_accuracy == double.clean_accuracy == plain
+    with pytest.raises(InputError, match="lazy layers"):
+        mantlet.train(digits, 0.1, from_model=nn.Sequential(nn.Flatten(), nn.LazyLinear(10)))

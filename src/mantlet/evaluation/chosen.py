@@ -96,8 +96,9 @@ def run_attack(
         goal = torch.stack([torch.from_numpy(ledger.y)[rows], rows], 1).to(generator.device)
         points = attack(model, x, goal, ledger.threat, stop=ledger.stop, seed=generator).detach()
         # A closest example lies on the boundary, where rounding may undo it: try it at full
-        # length too.
-        length = per_row(ledger.threat.around(x).distance(points), x).clamp(min=1e-6)
-        ledger.offer(rows, x + (points - x) / length)
+        # length too. A user's attack gets no such help, since they may be measuring it.
+        if getattr(attack, "func", None) is not _own:
+            length = per_row(ledger.threat.around(x).distance(points), x).clamp(min=1e-6)
+            ledger.offer(rows, x + (points - x) / length)
         ledger.offer(rows, points)
         tick(len(rows) / len(samples))

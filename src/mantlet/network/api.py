@@ -218,6 +218,8 @@ def _exported(wrapped: UserModule, domain: Domain | None, preprocessing: Preproc
     from mantlet.network.readers.torch_export import export
     from mantlet.network.readers.user_module import Scores
 
+    if any(weight.element_size() > 4 for weight in wrapped.parameters()):
+        wrapped.float()  # onnxruntime has no convolution in double precision
     with naming(type(wrapped.scores.module).__name__):
         source = export(Scores(wrapped.scores.module), wrapped.fed(wrapped.probes))
         source.channels_last = wrapped.layout.channels_last

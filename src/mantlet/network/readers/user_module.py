@@ -161,7 +161,9 @@ def _frozen_copy(module: nn.Module) -> nn.Module:
     # Computed attributes, as under weight_norm, cannot be copied while they hold a graph.
     held = (value for part in module.modules() for value in vars(part).values())
     memo = {id(v): v.detach() for v in held if isinstance(v, Tensor) and not v.is_leaf}
-    with blaming("the model cannot be copied"):
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise InputError("the model has lazy layers without weights: run it on one batch first")
+    with blaming("the model cannot be copied"), torch.no_grad():
         duplicate = copy.deepcopy(module, memo).cpu()
     for parameter in duplicate.parameters():
         parameter.requires_grad_(False)
