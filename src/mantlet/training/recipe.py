@@ -140,9 +140,7 @@ def read_recipe(path: str | Path) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path} is not a TOML recipe in UTF-8: {error}") from error
     settings = {name.replace("-", "_"): value for name, value in table.items()}
-    if not isinstance(version := settings.pop(MARK, RECIPE_FORMAT), int):
-        raise InputError(f"{path}: {MARK} must be a whole number")
-    check_format(path, version, RECIPE_FORMAT)
+    check_format(path, settings.pop(MARK, RECIPE_FORMAT), RECIPE_FORMAT)
     for name in "data", "from", "out":
         if not isinstance(text := settings.get(name, ""), str):
             raise InputError(f"{path}: {name} must be text in quotes, not {text!r}")

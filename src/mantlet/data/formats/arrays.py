@@ -25,6 +25,11 @@ from mantlet.data.samples import (
     words,
 )
 from mantlet.errors import InputError
+from mantlet.output import MARK
+from mantlet.results import check_format
+
+EXAMPLES_FORMAT = 1
+"""Of the adversarial examples that `evaluate` saves."""
 
 _CLASS_NAMES = ("class_names", "label_names", "target_names", "classes", "names")
 
@@ -77,6 +82,8 @@ def read_npz(path: Path) -> Source:
             if member.endswith(".npy"):
                 with archive.open(member) as file:
                     arrays[member[:-4]] = Stored(npy_header(file)[0], partial(read, member))
+    if MARK in arrays:
+        check_format(path, arrays[MARK].read().tolist(), EXAMPLES_FORMAT)
     return read_named(arrays, str(path), part_named(path.stem))
 
 
