@@ -26,8 +26,9 @@ from mantlet.detection.budget import Budget
 from mantlet.detection.evidence import Evidence, layers
 from mantlet.detection.examples import Attacker
 from mantlet.detection.graph import attach, scorer
-from mantlet.detection.team import METHODS, calibrate, choose
+from mantlet.detection.team import calibrate, choose
 from mantlet.network import Runner, read_network, save, to_module
+from mantlet.network.limits import MODEL_BYTES
 from mantlet.training.holdout import hold_out
 
 NETWORKS = {
@@ -71,7 +72,7 @@ def detection(network, data, stem):
     held_out, test = held_out[:HELD_OUT], data.test[:SCORED]
     # The paper gives no eps. Its detection rates appear at 0.3, so the layers are chosen there.
     attacker = Attacker(network, EPSILONS["0.3"], data.domain, seed=0)
-    budget = Budget(network, data.domain, METHODS["nic"].memory, is_frugal=False)
+    budget = Budget(network, data.domain, MODEL_BYTES, is_frugal=False)
     every = list(nic.invariants(Evidence(known[:-COMPARED], attacker, budget)))
     score, depth = scorer(network, every), layers(network)
     limits = [calibration.threshold(column, FALSE_ALARMS) for column in score(held_out.x).T]

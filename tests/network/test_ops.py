@@ -82,7 +82,7 @@ def samples(op, shape):
 def test_every_operator_has_a_case():
     named = {name for name in ops.__all__ if name not in ("Op", "Accumulator")}
     classes = [c for c in map(vars(ops).get, named) if hasattr(c, "__dataclass_fields__")]
-    assert set(classes) == {type(op) for op, _ in CASES}
+    assert {*classes, *ops.Standard.__subclasses__()} == {type(op) for op, _ in CASES}
 
 
 @each_case

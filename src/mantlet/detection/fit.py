@@ -14,7 +14,7 @@ from scipy.stats import binomtest
 from mantlet import workers
 from mantlet.data import Bounds, load_data
 from mantlet.detection import benign, calibration, examples
-from mantlet.detection.budget import Budget, check_latency, parse_memory
+from mantlet.detection.budget import SMALL, Budget, check_latency, parse_memory
 from mantlet.detection.graph import attach
 from mantlet.detection.result import Detection, Guard, Part
 from mantlet.detection.team import METHODS, calibrate, recruit
@@ -22,6 +22,7 @@ from mantlet.errors import InputError
 from mantlet.evaluation import evaluate
 from mantlet.network import save
 from mantlet.network.inputs import Numbers
+from mantlet.network.limits import MODEL_BYTES
 from mantlet.output import check_file
 from mantlet.progress import log
 from mantlet.training.holdout import hold_out
@@ -73,10 +74,13 @@ def guard(
     """
     started = time.monotonic()
     calibration.check_false_alarms(false_alarms)
+    if not 0 <= seed < 2**32:
+        raise InputError(f"the seed must be from 0 to 2**32 - 1, and is {seed}")
     check_latency(latency)
     way = chosen("--method", method, METHODS)
-    allowed = way.memory if memory is None else parse_memory(memory)
-    if device and method != "compact":
+    usual = SMALL if way.is_compact else MODEL_BYTES
+    allowed = usual if memory is None else parse_memory(memory)
+    if device and not way.is_compact:
         raise InputError(f"--method {method} has no masked form, so it fits no --device")
     if out is not None:
         check_file(out)
@@ -84,7 +88,7 @@ def guard(
     domain, radius = dataset.domain, positive_eps(eps, dataset.domain)
     network, dataset = read_model(model, dataset, scale=scale, mean=mean, std=std)
     calibration.check_false_alarms(false_alarms, len(dataset.train))
-    budget = Budget(network, domain, allowed, latency, device, firmware or {}, method == "compact")
+    budget = Budget(network, domain, allowed, latency, device, firmware or {}, way.is_compact)
     budget.check_device()
     most = int(np.clip(_VALUES // math.prod(dataset.shape), *_SAMPLES))
     test, (known, held_out) = dataset.test, hold_out(dataset.train, most)

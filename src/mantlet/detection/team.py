@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from mantlet.data import Split
 from mantlet.detection import benign, calibration, distances, examples, nic
-from mantlet.detection.budget import SMALL, Budget
+from mantlet.detection.budget import Budget
 from mantlet.detection.evidence import Evidence
 from mantlet.detection.examples import Attacker
 from mantlet.detection.graph import Detector, attach, scorer
 from mantlet.detection.patch_filter import patch_filter
 from mantlet.detection.selection import select
 from mantlet.errors import InputError
-from mantlet.network.limits import MODEL_BYTES
 from mantlet.progress import log
 
 _COMPARED = 1500
@@ -28,7 +27,8 @@ _PLAIN_WORTH, _FAILURE_WORTH, _FEW_SUCCESSES = 3, 0.2, 20
 class Method(NamedTuple):
     kinds: tuple[Callable[[Evidence], Iterator[Detector]], ...]
     """Each fits its candidates."""
-    memory: int
+    is_compact: bool = True
+    """Whether it must stay small and quick, and has a masked form."""
     selects: bool = True
 
 
@@ -40,11 +40,10 @@ METHODS = {
             distances.mahalanobis,
             distances.value_invariants,
             distances.provenance_invariants,
-        ),
-        SMALL,
+        )
     ),
-    "nic": Method((nic.invariants,), MODEL_BYTES),
-    "full-nic": Method((nic.invariants,), MODEL_BYTES, selects=False),
+    "nic": Method((nic.invariants,), is_compact=False),
+    "full-nic": Method((nic.invariants,), is_compact=False, selects=False),
 }
 
 Team = dict[Detector, float]

@@ -22,7 +22,7 @@ _EXACT = LAYOUT | ops.MaxPool | ops.Relu | ops.Clip | ops.Step | ops.Sign | ops.
 _BOUNDED = (
     _EXACT | ops.Linear | ops.Affine | ops.Elementwise | ops.AveragePool | ops.Add | ops.Mul
 ) | ops.PRelu
-_APPROXIMATED = ops.Sigmoid | ops.Tanh | ops.Erf | ops.Elu | ops.Softplus | ops.Silu | ops.Gelu
+_RELATIVE_ERROR = ops.LeakyRelu | ops.HardSwish | ops.Power | ops.Exp | ops.Log | ops.Quantize
 
 
 def unbounded(network: Network) -> list[str]:
@@ -111,9 +111,10 @@ def _noise(layer: Layer, inputs: list[ops.Box], output: ops.Box) -> Tensor | Non
         return None
     sizes = [magnitude(box) for box in inputs]
     if isinstance(op, ops.Elementwise):
-        # Runtimes approximate these functions to an absolute error, not a relative one.
+        # Runtimes approximate any other function to an absolute error, not a relative one.
         absolute = 1 + sizes[0] * isinstance(op, ops.Silu | ops.Gelu)
-        return FEW_ROUNDINGS * (magnitude(output) + absolute * isinstance(op, _APPROXIMATED))
+        is_approximated = not isinstance(op, _RELATIVE_ERROR)
+        return FEW_ROUNDINGS * (magnitude(output) + absolute * is_approximated)
     share = FEW_ROUNDINGS
     if isinstance(op, ops.Linear):
         share = _sum_error(op)

@@ -270,5 +270,8 @@ class Rescale(Gadget):
 
 
 KINDS: dict[str, type[Gadget]] = {
-    kind.__name__: kind for kind in (Linear, Sum, Product, Maximum, Rescale)
+    name: kind
+    for name, kind in globals().items()
+    if isinstance(kind, type) and issubclass(kind, Gadget) and kind.apply is not Gadget.apply
 }
+"""Every gadget above, by the name that compiled folders store."""
