@@ -1,24 +1,10 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
 import mantlet
-from mantlet.cli.common import (
-    Bounds,
-    Data,
-    Epochs,
-    Json,
-    Mean,
-    Minutes,
-    Scale,
-    Seed,
-    Std,
-    number_list,
-    save_json,
-    say,
-    table,
-)
+from mantlet.cli.common import Data, Json, number_list, save_json, say, sharing, table
 from mantlet.errors import InputError
 
 _NETWORK, _DEFENCE, _OPTIMISER = (
@@ -27,6 +13,7 @@ _NETWORK, _DEFENCE, _OPTIMISER = (
 )
 
 
+@sharing("epochs", "minutes", "bounds", "scale", "mean", "std", "seed")
 def train(
     recipe: Path | None = None,
     /,
@@ -34,8 +21,6 @@ def train(
     data: Data | None = None,
     out: Path | None = None,
     eps: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
-    epochs: Epochs = None,
-    minutes: Minutes = None,
     from_model: Annotated[Path | None, Parameter(name="--from"), _NETWORK] = None,
     arch: Annotated[str | None, _NETWORK] = None,
     width: Annotated[float | None, _NETWORK] = None,
@@ -58,12 +43,8 @@ def train(
     rate: Annotated[float | None, _OPTIMISER] = None,
     decay: Annotated[float | None, _OPTIMISER] = None,
     batch_size: Annotated[int | None, _OPTIMISER] = None,
-    bounds: Bounds = None,
-    scale: Scale | None = None,
-    mean: Mean | None = None,
-    std: Std | None = None,
-    seed: Seed | None = None,
     json: Json = None,
+    **shared: Any,
 ) -> None:
     """Train a robust model, or make one of yours robust.
 
@@ -98,11 +79,11 @@ def train(
         decay: The weight decay.
         batch_size: Samples a step.
     """
-    options = {name: value for name, value in locals().items() if name != "json"}
+    options = {name: value for name, value in locals().items() if name not in ("json", "shared")}
     options["augment"] = None if augment is None else augment.split(",")
     from mantlet.training.run import arguments
 
-    settings = arguments(**options)
+    settings = arguments(**options, **shared)
     if "out" not in settings:
         raise InputError("give --out, the ONNX file to write")
     result = mantlet.train(**settings)

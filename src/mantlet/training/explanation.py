@@ -70,7 +70,7 @@ def explain(
     std: Numbers = 1.0,
     seed: int = 0,
 ) -> Explanation:
-    """Fits h and g to the training data, and classifies their features on the test data.
+    """Fits CAFE's causal features to the training data, and classifies them on the test data.
 
     The model does not change. The folder `out` gets the figures.
     """
