@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor, nn
 
+from mantlet import workers
 from mantlet.attacks import Threat, perturb, pgd
 from mantlet.attacks.losses import Loss, cross_entropy, rival_scores, score_of
 from mantlet.errors import InputError
@@ -187,7 +188,8 @@ class Fast(Defence):
             model.eval()
             lost = (model(single).argmax(1) == y).float() - (model(several).argmax(1) == y).float()
             model.train()
-        if lost.mean() - 2 * lost.std() / len(y) ** 0.5 > self.largest_gap:
+        lost = torch.cat(workers.current().gather(lost.cpu()))  # so that all switch together
+        if lost.mean() - 2 * lost.std() / len(lost) ** 0.5 > self.largest_gap:
             self.has_overfitted.fill_(True)
             log.warning("Catastrophic overfitting at step %d: going on with PGD.", number)
         return several

@@ -2,23 +2,23 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
 
+from mantlet import workers
 from mantlet.attacks import Threat
+from mantlet.checkpoints import digest_of, state_path
 from mantlet.data import Bounds, Dataset, load_data, parse_eps
 from mantlet.errors import InputError
 from mantlet.fingerprint import fingerprint
-from mantlet.network import Network, save, to_module
+from mantlet.network import Network, save
 from mantlet.network.inputs import Numbers, Preprocessing
 from mantlet.output import check_file
 from mantlet.progress import log
-from mantlet.results import NOT_IN_JSON
 from mantlet.training.assembly import new_network, sized_for, with_head, without_standardiser
 from mantlet.training.defaults import completed, head_of
 from mantlet.training.heads import HEADS
@@ -28,11 +28,11 @@ from mantlet.training.layers import deployable
 from mantlet.training.loop import Checkpoint, Trainer
 from mantlet.training.own_module import OwnModule, is_own_module
 from mantlet.training.recipe import LAYER_SETTINGS, Recipe, option, read_recipe
-from mantlet.training.saved_state import digest_of, state_path
+from mantlet.training.trained import Trained
 
 
 @dataclass(frozen=True)
-class Training:
+class Training(Trained):
     defence: str
     eps: float | None
     seed: int
@@ -48,17 +48,9 @@ class Training:
     validation: Checkpoint
     """The checkpoint that was kept."""
     checkpoints: tuple[Checkpoint, ...]
-    network: Network = field(repr=False, metadata=NOT_IN_JSON)
-    """The trained model, which every other function takes."""
-    state_dict: dict[str, Tensor] | None = field(default=None, repr=False, metadata=NOT_IN_JSON)
-    """For the `load_state_dict` of an `nn.Module` that was trained as itself; else None."""
-
-    @property
-    def module(self) -> nn.Module:
-        """The trained model as `load` gives it: frozen, with its preprocessing inside."""
-        return to_module(self.network)
 
 
+@workers.together()
 def train(
     data: Any = None,
     eps: float | str | None = None,
@@ -71,6 +63,7 @@ def train(
 
     `settings` are the fields of `Recipe`, and `from_model`, `device`, `bounds`, `scale`, `mean`
     and `std`. Arguments win over the TOML file `recipe`. Test data is never used.
+    Under torchrun the workers share each batch, and the first writes `out`.
     """
     return _train(**arguments(recipe, data=data, eps=eps, out=out, **settings))
 
@@ -103,8 +96,7 @@ def _train(
         raise InputError("robust training needs --eps; for plain training give --defence none")
     if from_model is not None and device is not None:
         raise InputError("--device sizes a new network, and --from keeps the model's: drop one")
-    if out is not None:
-        out = check_file(out)
+    out = check_file(out) if out is not None and workers.current().is_first else None
     dataset = load_data(data, bounds=bounds, scale=scale, mean=mean, std=std)
     radius = (positive_eps if needs_eps else parse_eps)(0 if eps is None else eps, dataset.domain)
     job = Job.of(from_model, dataset, radius, recipe, device, scale=scale, mean=mean, std=std)
@@ -178,7 +170,10 @@ class Job:
 
     def run(self, out: Path | None = None) -> Training:
         """Keeps a state to resume from beside `out`, until `forget` is called."""
-        started, recipe, dataset, origin = time.monotonic(), self.recipe, self.dataset, self._origin
+        started, recipe, dataset = time.monotonic(), self.recipe, self.dataset
+        if (team := workers.current()).size > 1:
+            team.require_same(**self._shared())
+        origin = team.first(lambda: self._origin)
         fitting, validation = splits = hold_out(dataset.train)
         log.info("Training on %s samples, with %s held out.", *(f"{len(s):,}" for s in splits))
         threat, state = Threat(self.eps, "linf", dataset.domain), out and self._state_file(out)
@@ -209,7 +204,7 @@ class Job:
             parameters=trained.parameters,
             samples=len(fitting),
             epochs=points[-1].epochs,
-            seconds=time.monotonic() - started,
+            seconds=team.first(lambda: time.monotonic() - started),
             given=None if origin == "fresh" else points[0],
             validation=best,
             checkpoints=points,
@@ -233,6 +228,16 @@ class Job:
         is_alike = (made.get("defence"), made.get("eps")) == (self.recipe.defence, self.eps)
         return "robust" if is_alike and head_of(self.given) == self.recipe.head else "given"
 
+    def _shared(self) -> dict[str, object]:
+        """What workers must agree on. The weights to start from are the first worker's."""
+        train, layers = self.dataset.train, [node.op for node in self.start.nodes]
+        fixed = [array for op in layers if not op.learned for array in op.arrays().values()]
+        return {
+            "data": digest_of((), [train.x, train.y, self.dataset.domain.eps_unit]),
+            "options": (self.recipe.described(), self.eps),
+            "models": digest_of([(op.describe(), op.parameters) for op in layers], fixed),
+        }
+
     def _state_file(self, out: Path) -> Path:
         return state_path(out, self.digest)
 
@@ -245,8 +250,9 @@ class Job:
         settings: tuple[Any, ...] = self.recipe.described(), self.eps
         if callable(self.recipe.defence):
             settings += (fingerprint(self.recipe.defence),)
-        if self.own:
-            settings += (self.own.digest,)
+        if self.given:
+            layers = [(node.op.describe(), node.inputs) for node in self.start.nodes]
+            settings += (self._origin, self.own.digest if self.own else layers)
         return digest_of(settings, arrays)
 
 
