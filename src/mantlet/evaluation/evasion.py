@@ -57,12 +57,11 @@ class Evasion:
         self._guarded, self._threat, self._budget = subject.guarded, threat, budget
         self._subject = subject
         self._judges = [_heeding_flags(judge) for judge in subject.judges if judge.flags]
-        self._counts: Counter[str] = Counter()
         self._exposed = expose(self._guarded.classifier)
         largest = max(np.prod(shape) for shape in self._guarded.joint.shapes.values())
         self._rows = int(np.clip(_VALUES_A_BATCH // largest, 4, 512))
 
-    def add(self, part: Split, blind: Ledger) -> None:
+    def counts(self, part: Split, blind: Ledger) -> dict[str, int]:
         """Where a sample has an unflagged example, that replaces the one in `blind`."""
         ledger = Ledger(self._judges, self._threat, part.x, part.y, blind.classes)
         flagged, accepted = ledger.verdicts == FLAGGED, ledger.correct
@@ -76,7 +75,7 @@ class Evasion:
             ledger.examples[evaded],
             ledger.verdicts[evaded],
         )
-        self._counts.update(
+        return dict[str, int](
             samples=len(part),
             flagged=int(flagged.sum()),
             turned=int(turned.sum()),
@@ -86,8 +85,8 @@ class Evasion:
             safe=int((accepted & ~evaded).sum()),
         )
 
-    def result(self) -> GuardResult:
-        counts = self._counts
+    @staticmethod
+    def result(counts: Counter[str]) -> GuardResult:
         samples, turned = counts["samples"], counts["turned"]
         return GuardResult(
             samples=samples,

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass
 class Tally:
@@ -25,6 +28,17 @@ class Signs:
         self.still_flat = Tally(0.1, "No rewriting gave a gradient at {} of {} survivors.")
         self.square_wins = Tally(0.25, "Square broke {} of {} samples that gradient attacks left.")
         self.unbreakable = Tally(0.25, "{} of {} survivors withstood gradients at unlimited eps.")
+
+    @classmethod
+    def of(cls, counts: NDArray) -> "Signs":
+        signs = cls()
+        for tally, (met, tried) in zip(vars(signs).values(), counts.tolist(), strict=True):
+            tally.add(met, tried)
+        return signs
+
+    @property
+    def counts(self) -> NDArray:
+        return np.array([(tally.met, tally.tried) for tally in vars(self).values()])
 
     @property
     def gradients_fail(self) -> bool:

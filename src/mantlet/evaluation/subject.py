@@ -52,6 +52,8 @@ class Subject:
     classes: int
     is_random: bool = False
     guarded: Guarded | None = None
+    integer: Any = None
+    """The `IntegerModel` among the judges, if there is one."""
 
     @property
     def is_float_alone(self) -> bool:
@@ -94,7 +96,7 @@ def open_subject(model: Any, compiled: Any, dataset: Dataset, **preprocessing: A
     flags = integer.flags if integer.guarded else None
     judge = Judge("integer", integer.predict, partial(round_towards, integer.coding), flags)
     guarded = subject.guarded or integer.guarded
-    return replace(subject, judges=(judge, *subject.judges), guarded=guarded)
+    return replace(subject, judges=(judge, *subject.judges), guarded=guarded, integer=integer)
 
 
 def _with_detector(subject: Subject, model: Any, preprocessing: dict[str, Any]) -> Subject:
