@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,15 @@ from mantlet.errors import InputError
 from mantlet.masking import open_compiled
 from mantlet.progress import Progress, log
 from mantlet.side_channel import plan
-from mantlet.side_channel.campaign import Crew, Experiment, Job, on_inputs, on_weights, split
+from mantlet.side_channel.campaign import (
+    Crew,
+    Experiment,
+    Job,
+    check_traces,
+    on_inputs,
+    on_weights,
+    split,
+)
 from mantlet.side_channel.findings import Findings, Leakage, Outcome, Summary
 from mantlet.side_channel.plan import Plan
 from mantlet.side_channel.simulator.machine import Divergence
@@ -31,7 +38,6 @@ BUDGET_SECONDS = 120.0
 ENOUGH_COVERAGE = 0.5
 
 _EXPERIMENTS = {"inputs": on_inputs, "weights": on_weights}
-_TRACES = range(2 * COHORTS, 10**9 + 1)
 
 
 @workers.together()
@@ -66,11 +72,6 @@ def leakage(
         raise InputError(f"noise must be from 0 to 1,000,000 bits, not {noise}")
     subject = subject_of(open_compiled(folder))
     return assess(subject, traces, seconds=seconds, order=order, noise=noise, seed=seed)
-
-
-def check_traces(traces: int | None) -> None:
-    if traces is not None and not (isinstance(traces, Integral) and int(traces) in _TRACES):
-        raise InputError(f"traces must be from {_TRACES[0]} to {_TRACES[-1]:,}, not {traces}")
 
 
 @workers.together()

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from numbers import Integral
 from typing import NamedTuple, TypeVar
 
 import numba
 import numpy as np
 
 from mantlet import workers
+from mantlet.errors import InputError
 from mantlet.progress import Progress
 from mantlet.side_channel.simulator.machine import Machine, Recording
 from mantlet.side_channel.simulator.micro import BLOCK, MAX_LANES
@@ -59,6 +61,11 @@ def on_weights(device: Device, rng: np.random.Generator) -> Experiment:
     }
     fixed = {name: Secrets(device.usual_input, weights) for name, weights in values.items()}
     return Experiment(Secrets(device.usual_input, None), fixed, device.subject.refreshes)
+
+
+def check_traces(traces: int | None, most: int = 10**9) -> None:
+    if traces is not None and not (isinstance(traces, Integral) and 2 * COHORTS <= traces <= most):
+        raise InputError(f"traces must be from {2 * COHORTS} to {most:,}, not {traces}")
 
 
 def split(total: int, parts: int) -> list[int]:
@@ -117,11 +124,14 @@ class Crew:
             finally:
                 self._stop.set()
 
+    def batches(self, traces: int) -> list[int]:
+        return split(traces, math.ceil(traces / self.batch))
+
     def jobs(self, counts: Sequence[int], rng: np.random.Generator) -> list[Job]:
         """The whole team's. A worker gets neighbours, so that it has few cohorts' sums to send."""
         seats, shares = len(self.seats), []
         for cohort, count in enumerate(counts):
-            batches = split(count, math.ceil(count / self.batch))
+            batches = self.batches(count)
             parts = min(seats // math.gcd(seats, COHORTS), len(batches))
             shares += [(cohort, batches[part::parts], rng.spawn(1)[0]) for part in range(parts)]
         return [Job(self.seats[n * seats // len(shares)], *job) for n, job in enumerate(shares)]

@@ -5,11 +5,9 @@ after each product. The low bits of such a sum depend only on the low bits of th
 weights, so all of them are guessed together, from the lowest bit up.
 """
 
-import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -19,14 +17,14 @@ from mantlet.errors import InputError
 from mantlet.masking import open_compiled
 from mantlet.masking.program import Convolution, Program
 from mantlet.progress import Progress
-from mantlet.side_channel.campaign import Crew, split
+from mantlet.side_channel.campaign import Crew, check_traces
 from mantlet.side_channel.simulator.program import Span
 from mantlet.side_channel.subject import Device, Secrets, Words, subject_of
 from mantlet.side_channel.survey import Survey, survey
 
 _WEIGHTS_ATTACKED = 8
 _STRETCH = 1024  # steps
-_TRACES = range(16, 200_001)
+_MOST_TRACES = 200_000
 
 
 @dataclass(frozen=True)
@@ -47,8 +45,7 @@ def cpa(folder: str | Path, traces: int = 1_000, *, seed: int = 0) -> Cpa:
     The attacker is told which samples to use: those that follow the true running sums best, in as
     many other traces. That favours the attack, and cannot make a guess right by itself.
     """
-    if not (isinstance(traces, Integral) and traces in _TRACES):
-        raise InputError(f"traces must be from {_TRACES[0]} to {_TRACES[-1]:,}, not {traces}")
+    check_traces(traces, _MOST_TRACES)
     compiled, rng = open_compiled(folder), np.random.default_rng(seed)
     device, neuron = Device(subject_of(compiled), rng), _Neuron(compiled.model.program)
     spans = _first_runs(survey(device, rng), neuron.layer)
@@ -156,7 +153,7 @@ def _capture(
 ) -> None:
     """Hands each batch's random inputs and samples to `use`, one batch at a time."""
     crew, secrets = Crew(device), Secrets(None, device.shipped)
-    batches = split(traces, math.ceil(traces / crew.batch))
+    batches = crew.batches(traces)
     progress, lock = Progress("Simulating traces", traces), threading.Lock()
 
     def run(job: tuple[int, np.random.Generator]) -> None:
