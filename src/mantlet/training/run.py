@@ -239,20 +239,25 @@ class Job:
         }
 
     def _state_file(self, out: Path) -> Path:
-        return state_path(out, self.digest)
+        return state_path(out, self._digest_of_values)
 
-    @cached_property
+    @property
     def digest(self) -> str:
         """Of all that decides the result."""
+        layers = [(node.op.describe(), node.inputs) for node in self.start.nodes]
+        return digest_of((self._digest_of_values, self._origin, layers), ())
+
+    @cached_property
+    def _digest_of_values(self) -> str:
+        """Stored checkpoints are found by it, so it must stay the same in every release."""
         train, domain = self.dataset.train, self.dataset.domain
         weights = [array for node in self.start.nodes for array in node.op.arrays().values()]
         arrays: list[Any] = [*weights, train.x, train.y, domain.low, domain.high, domain.eps_unit]
         settings: tuple[Any, ...] = self.recipe.described(), self.eps
         if callable(self.recipe.defence):
             settings += (fingerprint(self.recipe.defence),)
-        if self.given:
-            layers = [(node.op.describe(), node.inputs) for node in self.start.nodes]
-            settings += (self._origin, self.own.digest if self.own else layers)
+        if self.own:
+            settings += (self._origin, self.own.digest)
         return digest_of(settings, arrays)
 
 
