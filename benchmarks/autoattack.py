@@ -7,18 +7,16 @@ model. One model is trained on the first run (about a minute) and kept under out
 """
 
 import json
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from support import KEPT, Model, command_line, data_source, dataset, run, sized, third_party
 
 import mantlet
 
-ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
-TRAINED = ROOT / "out/benchmarks/mnist_pgd_cnn.onnx"
-SAMPLES = 1000
+TRAINED = KEPT / "mnist_pgd_cnn.onnx"
+SAMPLES = sized(1000, 2)
 EPS = {
     "eran_relu_3x50": "0.03",
     "marabou_keras_robust_sigmoid": "0.1",
@@ -26,7 +24,7 @@ EPS = {
     "own_threshold_pgd": "0.3",
     TRAINED.stem: "0.3",
 }
-EFFORTS = ("quick", "default", "thorough")
+EFFORTS = sized(("quick", "default", "thorough"), ("quick",))
 
 
 def trained_cnn():
@@ -38,18 +36,12 @@ def trained_cnn():
         layers = [nn.Conv2d(1, 16, 5, 2, 2), nn.ReLU(), nn.MaxPool2d(2)]
         layers += [nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Flatten()]
         model = nn.Sequential(*layers, nn.Linear(1568, 64), nn.ReLU(), nn.Linear(64, 10))
-        mantlet.train(SHARED / "data/mnist", EPS[TRAINED.stem], TRAINED, from_model=model, epochs=3)
+        mantlet.train(dataset("mnist"), EPS[TRAINED.stem], TRAINED, from_model=model, epochs=3)
     return TRAINED
 
 
 def describe(name):
-    """The model's file, its data and its preprocessing."""
-    if name == TRAINED.stem:
-        return trained_cnn(), SHARED / "data/mnist", {}
-    manifest = json.loads((SHARED / "models/manifest.json").read_text())
-    entry = next(entry for entry in manifest if entry["file"] == f"{name}.onnx")
-    preprocessing = {key: entry[key] for key in ("scale", "mean", "std")}
-    return SHARED / "models" / entry["file"], SHARED / "data" / entry["data"], preprocessing
+    return Model(trained_cnn(), "mnist", {}) if name == TRAINED.stem else third_party()[name]
 
 
 def run_autoattack(name, out):
@@ -57,9 +49,10 @@ def run_autoattack(name, out):
     from pyautoattack import AutoAttack
 
     path, data, preprocessing = describe(name)
-    model, dataset = mantlet.load(path, **preprocessing), mantlet.load_data(data, limit=SAMPLES)
-    x, y = torch.tensor(dataset.test.x), torch.tensor(dataset.test.y)
-    eps = mantlet.data.parse_eps(EPS[name], dataset.domain)
+    model = mantlet.load(path, **preprocessing)
+    samples = mantlet.load_data(data_source(data), limit=SAMPLES)
+    x, y = torch.tensor(samples.test.x), torch.tensor(samples.test.y)
+    eps = mantlet.data.parse_eps(EPS[name], samples.domain)
     points, _ = AutoAttack(model, norm="Linf", eps=eps, seed=0).run_standard_evaluation(x, y)
     accuracy = (model(points).argmax(1) == y).double().mean().item()
     Path(out).write_text(json.dumps({"robust_accuracy": accuracy}))
@@ -68,25 +61,16 @@ def run_autoattack(name, out):
 def timed(*arguments):
     """Seconds and results of a Python process whose last argument is the JSON file to write."""
     with tempfile.TemporaryDirectory() as folder:
-        out, started = Path(folder) / "result.json", time.perf_counter()
-        command = [sys.executable, *map(str, arguments), out]
-        finished = subprocess.run(command, capture_output=True, text=True)
-        if finished.returncode:
-            sys.exit(finished.stderr)
-        return time.perf_counter() - started, json.loads(out.read_text())
+        out = Path(folder) / "result.json"
+        return run([*arguments, out])[0].seconds, json.loads(out.read_text())
 
 
 def contenders(name):
     path, data, preprocessing = describe(name)
-    options = ["--data", data, "--eps", EPS[name], "--limit", SAMPLES]
-    for key, value in preprocessing.items():
-        options += [f"--{key}", ",".join(map(str, value)) if isinstance(value, list) else value]
+    options = {"data": data_source(data), "eps": EPS[name], "limit": SAMPLES, **preprocessing}
     yield "autoattack", timed(__file__, "--peer", name)
     for effort in EFFORTS:
-        yield (
-            effort,
-            timed("-m", "mantlet", "evaluate", path, *options, "--effort", effort, "--json"),
-        )
+        yield effort, timed(*command_line("evaluate", path, effort=effort, **options), "--json")
 
 
 def show(name, contender, survivors, seconds, peer_seconds, note=""):
@@ -114,4 +98,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--peer"]:
         run_autoattack(*sys.argv[2:])
     else:
-        main(sys.argv[1:] or EPS)
+        main(sys.argv[1:] or sized(EPS, list(EPS)[:1]))

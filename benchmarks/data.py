@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 from scipy.io import savemat
+from support import sized
 
-COUNT = 10_000
+COUNT = sized(10_000, 100)
 READ = """
 import sys, time
 from mantlet.data import load_data

@@ -1,18 +1,18 @@
 """`guard` on the test sets: what it finds, what it adds, and what an informed attacker leaves.
 
-    python benchmarks/guard.py detection|time|robust [--carlini FILE] [--out out/guard]
+    python benchmarks/guard.py [detection] [time] [robust]
 
-`time` reads the files that `detection` wrote. Carlini's network comes from recipes/nic_paper.py.
+`time` reads the files that `detection` wrote. Carlini's network is that of recipes/nic_paper.py.
 """
 
-import argparse
-import json
-from pathlib import Path
+import sys
 
 import foolbox
+import nic
 import numpy as np
 import onnx
 import torch
+from support import KEPT, TINY, dataset, sized, third_party
 
 import mantlet
 from mantlet.detection.benign import to_bytes
@@ -20,32 +20,28 @@ from mantlet.detection.budget import microseconds
 from mantlet.evaluation.kernels import streamlined
 from mantlet.network import Runner, read_network, to_module, to_onnx
 
-ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
-ROBUST = [
-    (SHARED / "models/marabou_keras_robust_sigmoid.onnx", "mnist", "0.1"),
-    (SHARED / "models/own_threshold_pgd.onnx", "mnist", "0.3"),
-    (SHARED / "models/oval_cifar_base_kw.onnx", "cifar10", "8/255"),
-]
-ATTACKED, ATTACKED_BY_CW, BATCH = 1000, 300, 50
+OUT = KEPT / "guard"
+ORDINARY = {
+    "carlini": 8 / 255,
+    "mlperf_tiny_resnet8": 8 / 255,
+    "zoo_mnist8_cntk": 0.3,
+    "omlt_mlp_logsoftmax": 0.3,
+}
+ROBUST = {
+    "marabou_keras_robust_sigmoid": "0.1",
+    "own_threshold_pgd": "0.3",
+    "oval_cifar_base_kw": "8/255",
+}
+if TINY:
+    ORDINARY, ROBUST = {"carlini": 8 / 255}, {}
+ATTACKED, ATTACKED_BY_CW, BATCH = sized(1000, 10), sized(300, 5), 50
 
 
-def opened(path, data):
-    """With the preprocessing that the manifest gives."""
-    entries = json.loads((SHARED / "models/manifest.json").read_text())
-    entry = next((e for e in entries if e["file"] == path.name), {})
-    dataset = mantlet.load_data(SHARED / "data" / data)
-    settings = {key: entry[key] for key in ("scale", "mean", "std") if key in entry}
-    return read_network(path, dataset, **settings), dataset
-
-
-def cases(carlini):
-    return [
-        (carlini, "cifar10", 8 / 255),
-        (SHARED / "models/mlperf_tiny_resnet8.onnx", "cifar10", 8 / 255),
-        (SHARED / "models/zoo_mnist8_cntk.onnx", "mnist", 0.3),
-        (SHARED / "models/omlt_mlp_logsoftmax.onnx", "mnist", 0.3),
-    ]
+def opened(name):
+    if name == "carlini":
+        return nic.nic_paper.trained(name, dataset("cifar10"), nic.OUT), dataset("cifar10")
+    path, data, preprocessing = third_party()[name]
+    return read_network(path, dataset(data), **preprocessing), dataset(data)
 
 
 def by_foolbox(network, test, eps):
@@ -74,15 +70,15 @@ def by_foolbox(network, test, eps):
     return {name: x[run(x).argmax(1) != test.y[: len(x)]] for name, x in found.items()}
 
 
-def detection(carlini, out):
-    for path, data, eps in cases(carlini):
-        network, dataset = opened(path, data)
-        foreign = by_foolbox(network, dataset.test, eps)
-        runs = {"compact": None} | ({"full-nic": 2000} if data == "cifar10" else {})
+def detection():
+    for model, eps in ORDINARY.items():
+        network, data = opened(model)
+        foreign = by_foolbox(network, data.test, eps)
+        runs = {"compact": None} | ({"full-nic": 2000} if data.shape[0] == 3 else {})
         for method, limit in runs.items():
-            file = out / f"{path.stem}-{method}.onnx"
-            result = mantlet.guard(network, dataset, eps, file, method=method, limit=limit)
-            print(f"\n{path.stem}, {method}: {result.bytes_added:,} bytes, {result.seconds:.0f} s")
+            file = OUT / f"{model}-{method}.onnx"
+            result = mantlet.guard(network, data, eps, file, method=method, limit=limit)
+            print(f"\n{model}, {method}: {result.bytes_added:,} bytes, {result.seconds:.0f} s")
             print("  detectors", [(part.kind, part.share) for part in result.detectors[:4]])
             rates = result.false_alarms, result.noisy_false_alarms, result.jpeg_false_alarms
             print("  false alarms: clean {:.1%}, noisy {:.1%}, JPEG {:.1%}".format(*rates))
@@ -93,22 +89,22 @@ def detection(carlini, out):
             print(" ", result.informed, flush=True)
 
 
-def time(carlini, out):
-    for path, data, _ in cases(carlini):
-        network, dataset = opened(path, data)
-        for file in sorted(out.glob(f"{path.stem}-*.onnx")):
-            bare, whole = microseconds([to_onnx(network), onnx.load(file)], dataset.test.x[0], 150)
+def time():
+    for model in ORDINARY:
+        network, data = opened(model)
+        for file in sorted(OUT.glob(f"{model}-*.onnx")):
+            bare, whole = microseconds([to_onnx(network), onnx.load(file)], data.test.x[0], 150)
             print(f"{file.stem}: {bare:.1f} -> {whole:.1f} us, {whole / bare:.3f} times")
 
 
-def robust(*_):
-    digits = mantlet.load_data(SHARED / "data/mnist")
+def robust():
+    digits = dataset("mnist")
     dense = mantlet.train(digits, 0.1, arch="mlp", widths=(128, 96), threshold=False, epochs=4)
     models = [("a dense network from train", dense.network, digits, "0.1")]
-    models += [(path.stem, *opened(path, data), eps) for path, data, eps in ROBUST]
-    for name, network, dataset, eps in models:
-        guard = mantlet.guard(network, dataset, eps, limit=1000)
-        result = mantlet.evaluate(guard.guarded, dataset, eps, limit=1000)
+    models += [(name, *opened(name), eps) for name, eps in ROBUST.items()]
+    for name, network, data, eps in models:
+        guard = mantlet.guard(network, data, eps, limit=ATTACKED)
+        result = mantlet.evaluate(guard.guarded, data, eps, limit=ATTACKED)
         print(f"\n{name} at {eps}:", [(part.kind, part.share) for part in guard.detectors])
         print(f"  clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}")
         print(" ", result.guard, flush=True)
@@ -116,10 +112,5 @@ def robust(*_):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (detection, time, robust)}
-    parser = argparse.ArgumentParser(description=__doc__.split("\n\n")[0])
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--carlini", type=Path, default=ROOT / "out/nic-paper/carlini.onnx")
-    parser.add_argument("--out", type=Path, default=ROOT / "out/guard")
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    parts[arguments.part](arguments.carlini, arguments.out)
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -13,11 +13,12 @@ import warnings
 from pathlib import Path
 
 import torch
+from support import sized
 from torch import nn
 
 import mantlet
 
-SECONDS_A_CASE = 2
+SECONDS_A_CASE = sized(2, 0)
 IMPORT = """
 import pathlib, sys, time
 import onnx, onnxruntime
@@ -138,14 +139,14 @@ def main(path):
         native = make()
         imported = mantlet.load(exported(native, shape, path))
         native.requires_grad_(False)
-        for batch in (1, 128):
+        for batch in (1, sized(128, 2)):
             theirs, ours = compare(native, imported, torch.rand(batch, *shape, requires_grad=True))
             print(
                 f"{name:12} {batch:5} {theirs * 1e3:10.3f} {ours * 1e3:12.3f} {ours / theirs:6.2f}"
             )
-    for width in (2_000, 20_000):
+    for width in sized((2_000, 20_000), (20,)):
         print(f"import, MLP of width {width:6}:  ", import_cost(exported(mlp(width), (784,), path)))
-    for blocks in (10, 100):
+    for blocks in sized((10, 100), (1,)):
         model = exported(resnet(blocks), (3, 32, 32), path)
         print(f"import, ResNet of {3 * blocks:3} blocks:", import_cost(model))
 

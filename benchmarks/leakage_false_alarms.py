@@ -8,6 +8,7 @@ import tempfile
 
 import numpy as np
 from scipy import stats
+from support import sized
 from torch import nn
 
 import mantlet
@@ -21,7 +22,7 @@ from mantlet.side_channel.subject import Device, Secrets, subject_of
 from mantlet.side_channel.survey import survey
 from mantlet.side_channel.windows import COHORTS, FIXED_VALUES, Window
 
-RUNS = {256: 100, 2_000: 50, 10_000: 20}
+RUNS = sized({256: 100, 2_000: 50, 10_000: 20}, {256: 1})
 LOWER_LIMITS = np.array([3.0, 3.5, 4.0])
 
 
@@ -30,7 +31,8 @@ def null_run(device, course, traces, rng):
     random, crew = Secrets(None, device.shipped), Crew(device)
     experiment = Experiment(random, dict.fromkeys(map(str, range(FIXED_VALUES)), random))
     windows = [Window(span, split(traces, COHORTS), 0) for span in plan.whole(course, traces).spans]
-    crew.fill(windows, experiment, course.instructions, Progress("Null run", np.inf), rng)
+    jobs = crew.jobs(windows[0].counts, rng)
+    crew.fill(windows, jobs, experiment, course.instructions, Progress("Null run", np.inf))
     return np.hstack(crew.map(lambda window: window.t(rng), windows))
 
 

@@ -1,4 +1,4 @@
-"""Compiles every shared model with the defaults, and scores libmodel.so beside the float model.
+"""Compiles each third-party model with the defaults, and scores libmodel.so beside the original.
 
     python benchmarks/masked_accuracy.py [part of a name ...]
 
@@ -6,21 +6,19 @@ Two deep sigmoid networks are trained to join them. The two models without data 
 inputs, labelled by the model itself, so their "loss" is plain disagreement; it has no limit.
 """
 
-import json
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from support import KEPT, dataset, sized, third_party
 
 import mantlet
 from mantlet.masking import build, open_compiled
 from mantlet.masking.host_library import HostLibrary
 from mantlet.network import Runner, read_network
-
-ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
 
 
 def self_labelled(path, x, **settings):
@@ -29,32 +27,30 @@ def self_labelled(path, x, **settings):
     return mantlet.load_data((x, labels), **settings)
 
 
+def stand_in(path):
+    if "keywords" in path.name:
+        x = np.random.default_rng(0).normal(0, 6, (1250, 49, 10, 1)).astype(np.float32)
+        return self_labelled(path, x, bounds=(-60, 60))
+    return self_labelled(path, dataset("cifar10").test.x[:1250].repeat(3, 2).repeat(3, 3))
+
+
+def trained(path, layers):
+    if not path.exists():
+        settings = {"widths": [128] * layers, "activation": "sigmoid", "defence": "none"}
+        mantlet.train(dataset("mnist"), out=path, epochs=8, **settings)
+    return dataset("mnist")
+
+
 def cases():
     """Each is a path, a function that gives its data, and options."""
-    data = {name: mantlet.load_data(SHARED / "data" / name) for name in ("mnist", "cifar10")}
-
-    def stand_in(path):
-        if "keywords" in path.name:
-            x = np.random.default_rng(0).normal(0, 6, (1250, 49, 10, 1)).astype(np.float32)
-            return self_labelled(path, x, bounds=(-60, 60))
-        return self_labelled(path, data["cifar10"].test.x[:1250].repeat(3, 2).repeat(3, 3))
-
-    def trained(path, layers):
-        if not path.exists():
-            settings = {"widths": [128] * layers, "activation": "sigmoid", "defence": "none"}
-            mantlet.train(data["mnist"], out=path, epochs=8, **settings)
-        return data["mnist"]
-
-    for entry in json.loads((SHARED / "models" / "manifest.json").read_text()):
-        path = SHARED / "models" / entry["file"]
-        if entry["data"]:
-            options = {key: entry[key] for key in ("scale", "mean", "std")}
-            yield path, lambda name=entry["data"]: data[name], options
+    for path, data, preprocessing in third_party().values():
+        if data:
+            yield path, partial(dataset, data), preprocessing
         else:
-            yield path, lambda path=path: stand_in(path), {"max_loss": 100}
+            yield path, partial(stand_in, path), {"max_loss": 100}
     for layers in (3, 6):
-        path = ROOT / "out" / "benchmarks" / f"sigmoid-{layers}-hidden.onnx"
-        yield path, lambda path=path, layers=layers: trained(path, layers), {}
+        path = KEPT / f"sigmoid-{layers}-hidden.onnx"
+        yield path, partial(trained, path, layers), {}
 
 
 def measure(path, data, options, folder):
@@ -79,7 +75,7 @@ def measure(path, data, options, folder):
 def main():
     print("| Model | Float | Masked | Loss | Differ | Polynomial | RAM, KB | M4, M | Seconds |")
     for path, data, options in cases():
-        if any(part in path.name for part in sys.argv[1:] or [""]):
+        if any(part in path.name for part in sys.argv[1:] or sized([""], ["cntk", "sigmoid-3"])):
             with tempfile.TemporaryDirectory() as scratch:
                 try:
                     row = measure(path, data(), options, Path(scratch))

@@ -7,7 +7,6 @@ convolutional models beside --unmasked and onnxruntime. All are called from Pyth
 """
 
 import ctypes
-import json
 import secrets
 import subprocess
 import tempfile
@@ -17,6 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import support
+from support import KEPT, sized
 
 import mantlet
 from mantlet.masking import build, open_compiled, quantise
@@ -26,9 +27,8 @@ from mantlet.side_channel.subject import Device, subject_of
 from mantlet.side_channel.survey import survey
 
 HERE = Path(__file__).resolve().parent
-SHARED = HERE.parents[1] / "shared"
-PAPER_NETWORK = HERE.parent / "out" / "benchmarks" / "paper-network.onnx"
-CONVOLUTIONAL = ("zoo_mnist8_cntk.onnx", "oval_cifar_base_kw.onnx", "mlperf_tiny_resnet8.onnx")
+PAPER_NETWORK = KEPT / "paper-network.onnx"
+CONVOLUTIONAL = "zoo_mnist8_cntk", "oval_cifar_base_kw", "mlperf_tiny_resnet8"
 VARIANTS = ("plain C99", "128-bit vectors", "AVX2", "AVX2 + VAES")
 
 
@@ -78,10 +78,10 @@ def onnxruntime_calls(network, x):
     }
 
 
-def race(calls, turns=25, seconds_a_turn=0.008):
+def race(calls, seconds_a_turn=0.008):
     """The median time of each, in microseconds."""
     times = {name: [] for name in calls}
-    for _ in range(turns):
+    for _ in range(sized(25, 1)):
         for name, call in calls.items():
             call()
             count, start = 0, time.perf_counter()
@@ -140,19 +140,17 @@ def count_instructions(folder):
 
 
 def main():
-    data = {name: mantlet.load_data(SHARED / "data" / name) for name in ("mnist", "cifar10")}
+    digits = support.dataset("mnist")
     if not PAPER_NETWORK.exists():
         settings = {"arch": "mlp", "widths": [128], "activation": "sigmoid", "defence": "none"}
-        mantlet.train(data["mnist"], out=PAPER_NETWORK, **settings)
-    manifest = json.loads((SHARED / "models" / "manifest.json").read_text())
+        mantlet.train(digits, out=PAPER_NETWORK, epochs=sized(None, 8), **settings)
     with tempfile.TemporaryDirectory() as scratch:
-        network = read_network(PAPER_NETWORK, data["mnist"])
-        measure("784-128-10", network, data["mnist"], Path(scratch, "paper"), with_paper=True)
-        for entry in (entry for entry in manifest if entry["file"] in CONVOLUTIONAL):
-            name, dataset = entry["file"], data[entry["data"]]
-            preprocessing = {key: entry[key] for key in ("scale", "mean", "std")}
-            network = read_network(SHARED / "models" / name, dataset, **preprocessing)
-            measure(name, network, dataset, Path(scratch, name), with_paper=False)
+        network = read_network(PAPER_NETWORK, digits)
+        measure("784-128-10", network, digits, Path(scratch, "paper"), with_paper=True)
+        for name in sized(CONVOLUTIONAL, CONVOLUTIONAL[:1]):
+            path, data, preprocessing = support.third_party()[name]
+            network = read_network(path, support.dataset(data), **preprocessing)
+            measure(name, network, support.dataset(data), Path(scratch, name), with_paper=False)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,13 @@ that its two tests record count: not the controls, and not the inferences that i
 """
 
 import json
-import os
-import resource
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import unicorn
 from elftools.elf.elffile import ELFFile
+from support import command_line, run, sized
 from unicorn import arm_const
 
 import mantlet
@@ -63,18 +60,15 @@ def main():
         model, folder, result = (
             Path(scratch, n) for n in ("model.onnx", "firmware", "result.json")
         )
-        design = {"widths": [128], "activation": "sigmoid", "defence": "none", "epochs": 5}
-        mantlet.train(demo_digits(), out=model, **design)
+        design = {"widths": [sized(128, 16)], "activation": "sigmoid", "defence": "none"}
+        mantlet.train(demo_digits(), out=model, epochs=5, **design)
         mantlet.compile(model, demo_digits(), folder, target="cortex-m4", max_loss=1)
 
-        command = [sys.executable, "-m", "mantlet", "leakage", folder, "--json", result]
-        started = time.perf_counter()
-        subprocess.run(command, check=True, env=os.environ | {"NUMBA_CACHE_DIR": scratch})
-        seconds = time.perf_counter() - started
+        command = command_line("leakage", folder, json=result, **sized({}, {"traces": 64}))
+        (seconds, _, peak), _ = run(command, **sized({"NUMBA_CACHE_DIR": scratch}, {}))
         found = json.loads(result.read_text())
         ours = 2 * found["traces"] * found["instructions"] * found["coverage"] / seconds
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-        print(f"\nmantlet: {ours / 1e6:,.0f} M instructions/s, {seconds:.1f} s, {peak:.1f} GB")
+        print(f"mantlet: {ours / 1e6:,.0f} M instructions/s, {seconds:.1f} s, {peak:,.0f} MB")
         for hook, reads in ("notes the address", False), ("reads one register", True):
             rate = unicorn_rate(folder / "firmware.elf", reads)
             print(f"Unicorn, a hook that {hook}: {rate / 1e6:.2f} M/s; ratio {ours / rate:,.0f}")

@@ -1,19 +1,18 @@
 """`train` beside ART's `AdversarialTrainerMadryPGD`: the time to one robust accuracy on MNIST.
 
-Needs `pip install adversarial-robustness-toolbox`. Both train the same small CNN from the same
-weights on the same samples, with four PGD steps. It has no input threshold, which would hide the
-gradient from ART's attack. ART runs for a fixed number of epochs; mantlet gets ever more until it
-has caught up. Held-out training samples judge both.
+Both train the same small CNN from the same weights on the same samples, with four PGD steps. It has
+no input threshold, which would hide the gradient from ART's attack. ART runs for a fixed number of
+epochs; mantlet gets ever more until it has caught up. Held-out training samples judge both.
 """
 
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 from art.defences.trainer import AdversarialTrainerMadryPGD
 from art.estimators.classification import PyTorchClassifier
+from support import dataset, sized
 
 import mantlet
 from mantlet.network import to_module
@@ -22,9 +21,8 @@ from mantlet.training.layers import deployable
 from mantlet.training.recipe import Recipe
 from mantlet.training.run import Job
 
-EPS, ART_EPOCHS = 0.1, 6
+EPS, ART_EPOCHS = 0.1, sized(6, 1)
 SETTINGS = {"arch": "tiny", "width": 0.5, "threshold": False, "attack_steps": 4, "augment": ()}
-MNIST = Path(__file__).resolve().parents[2] / "shared/data/mnist"
 
 
 def with_art(network, split):
@@ -46,7 +44,7 @@ def with_art(network, split):
 
 
 def main():
-    mnist = mantlet.load_data(MNIST)
+    mnist = dataset("mnist")
     fitting, held_out = hold_out(mnist.train)
     judge = replace(mnist, read_test=lambda: held_out, read_first=None)
 

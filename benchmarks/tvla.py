@@ -1,17 +1,15 @@
 """`tvla` beside SCALib's `Ttest`, both to second order and on all cores, on the same int16 traces.
 
-Needs `pip install scalib`, and 4 GB of both memory and scratch space. Each figure is the best of
-several alternating runs.
+Needs 4 GB of both memory and scratch space. Each figure is the best of several alternating runs.
 """
 
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 from scalib.metrics import Ttest
+from support import command_line, run, sized
 
 import mantlet
 
@@ -41,16 +39,11 @@ def scalib(traces, groups):
 def race(ours, theirs, rounds):
     best = [np.inf, np.inf]
     for _ in range(rounds):
-        for side, run in enumerate((ours, theirs)):
+        for side, contender in enumerate((ours, theirs)):
             start = time.perf_counter()
-            run()
+            contender()
             best[side] = min(best[side], time.perf_counter() - start)
     return f"{best[0]:7.3f} {best[1]:7.3f} {best[1] / best[0]:5.2f}x"
-
-
-def run(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, check=False)
-    assert done.returncode in (0, 1) and done.stdout, done.stderr
 
 
 def measure(count, samples, folder):
@@ -67,9 +60,9 @@ def measure(count, samples, folder):
     np.save(files[1], groups)
     in_memory = race(lambda: mantlet.tvla(traces, groups=groups), lambda: scalib(traces, groups), 4)
     command = race(
-        lambda: run("-m", "mantlet", "tvla", files[0], "--groups", files[1]),
-        lambda: run("-c", SCALIB_SCRIPT, *files),
-        2,
+        lambda: run(command_line("tvla", files[0], groups=files[1]), statuses=(0, 1)),
+        lambda: run(["-c", SCALIB_SCRIPT, *files]),
+        3,
     )
     print(f"{count:>9,} x {samples:<7,}  {in_memory}   {command}", flush=True)
 
@@ -78,5 +71,5 @@ if __name__ == "__main__":
     print("Seconds              Array in memory          Whole process, from a file")
     print("   traces x samples  mantlet  SCALib  ratio   mantlet  SCALib  ratio")
     with tempfile.TemporaryDirectory() as scratch:
-        for shape in SHAPES:
+        for shape in sized(SHAPES, SHAPES[:1]):
             measure(*shape, Path(scratch))

@@ -1,10 +1,11 @@
 """How often `tvla` calls clean captures leaky, beside the customary rule that |t| passes 4.5."""
 
 import numpy as np
+from support import sized
 
 import mantlet
 
-RUNS, SAMPLES = 200, 5_000
+RUNS, SAMPLES = sized(200, 2), 5_000
 RNG = np.random.default_rng(0)
 NOISES = {
     "Gaussian": lambda shape: RNG.standard_normal(shape, np.float32),
