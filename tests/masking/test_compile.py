@@ -76,7 +76,7 @@ def test_too_many_weights_are_refused_before_calibration(command, monkeypatch):
     assert status == 2 and "KB of RAM" in text
     monkeypatch.setattr(fitting, "MAX_WEIGHTS", 100)
     status, text = command()
-    assert status == 2 and "weights; the limit is 100" in text
+    assert status == 2 and "weights; firmware holds at most 100" in text
 
 
 def test_sizes_are_read():

@@ -61,7 +61,7 @@ def _checked_weights(model: Model) -> int:
     layers = (node.op for node in whole(model).nodes)
     count = sum(op.weight.size for op in layers if isinstance(op, ops.Dense | ops.Conv))
     if count > MAX_WEIGHTS:
-        raise InputError(f"the model has {count:,} weights; the limit is {MAX_WEIGHTS:,}")
+        raise InputError(f"the model has {count:,} weights; firmware holds at most {MAX_WEIGHTS:,}")
     return count
 
 
