@@ -1,6 +1,7 @@
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -11,8 +12,9 @@ import torch
 import mantlet
 from mantlet.data import demo_digits, load_data
 from mantlet.errors import CheckError, InputError
-from mantlet.network import Runner, to_onnx
+from mantlet.network import Runner, ops, read_network, to_onnx
 from mantlet.training import loop
+from mantlet.training.assembly import without_rounding
 from mantlet.training.heads import Softmax
 from mantlet.training.holdout import hold_out
 from mantlet.training.schedule import Schedule
@@ -200,3 +202,17 @@ def test_a_model_that_learnt_nothing_is_called_out(caplog):
 def test_senseless_options_are_named(features, options, cause):
     with pytest.raises(InputError, match=cause):
         mantlet.train(features, **{"eps": 0.1, **options})
+
+
+def test_an_int8_model_goes_on_as_floats_unless_it_needs_its_limits(shared):
+    file = shared / "models/mlperf_tiny_resnet8_int8.tflite"
+    few = load_data(shared / "data/cifar10", limit=200)
+    few = replace(few, read_train=partial(getattr, few, "test"))
+    given = read_network(file, few, scale=255)
+    floats = without_rounding(given, few)
+    assert not any(isinstance(node.op, ops.Quantize) for node in floats.nodes)
+    labels = mantlet.predict(file, few, scale=255).labels
+    assert (mantlet.predict(floats, few).labels == labels).mean() >= 0.95
+    *body, last = given.nodes
+    saturating = replace(given, nodes=(*body, replace(last, op=ops.Quantize(1e-4, -128, 127))))
+    assert without_rounding(saturating, few) is saturating

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from mantlet.data import Dataset
 from mantlet.errors import InputError
 from mantlet.masking import find_device, footprint
-from mantlet.network import Network, ops
+from mantlet.network import Network, Node, Runner, ops
 from mantlet.network.ops import show_shape
+from mantlet.network.simplify import simplify
 from mantlet.training.architectures import ARCHITECTURES
 from mantlet.training.defaults import completed, head_of, is_picture, typical_samples
 from mantlet.training.heads import HEADS, without_decoder
@@ -25,6 +26,8 @@ DEFAULT_DEVICE = "stm32f407"
 _LARGEST_SIDE = 64  # larger pictures are averaged down to it first
 _RAMP = 0.6  # of the greys that an attack cannot reach from black or white
 _WIDTHS = [step / 32 for step in range(32, 1, -1)]
+_FINE_STEPS = 127  # fewer may be meant as a defence
+_COMPARED, _LEAST_AGREEMENT = 500, 0.95
 _SPARE_RAM = 5 * 1024  # for the guard
 
 
@@ -49,6 +52,27 @@ def new_network(dataset: Dataset, eps: float, recipe: Recipe, side: int | None =
         layers.add(ops.Concat(0), *ends)
     head.attach(layers, len(ends), architecture.bit_widths)
     return layers.network(dataset.class_names)
+
+
+def without_rounding(given: Network, dataset: Dataset) -> Network:
+    """An int8 model as a float one, unless it relies on its steps or on their limits.
+
+    New weights are floats, so the rounding would only slow the attacks and the firmware.
+    """
+
+    def smooth(node: Node) -> Node:
+        if not isinstance(op := node.op, ops.Quantize) or op.high - op.low < _FINE_STEPS:
+            return node
+        if op.low == 0 and node.inputs[0] not in rectified:  # an exporter's way to write a ReLU
+            return replace(node, op=ops.Relu())
+        return replace(node, op=ops.Affine(np.ones((), "f4"), np.zeros((), "f4")))
+
+    rectified = {node.name for node in given.nodes if isinstance(node.op, ops.Relu)}
+    if (nodes := tuple(map(smooth, given.nodes))) == given.nodes:
+        return given
+    floats, x = simplify(replace(given, nodes=nodes)), typical_samples(dataset)[:_COMPARED]
+    before, after = (Runner(network)(x).argmax(1) for network in (given, floats))
+    return floats if np.mean(before == after) >= _LEAST_AGREEMENT else given
 
 
 def with_head(given: Network, recipe: Recipe) -> Network:

@@ -19,7 +19,13 @@ from mantlet.network import Network, save
 from mantlet.network.inputs import Numbers, Preprocessing
 from mantlet.output import check_file
 from mantlet.progress import log
-from mantlet.training.assembly import new_network, sized_for, with_head, without_standardiser
+from mantlet.training.assembly import (
+    new_network,
+    sized_for,
+    with_head,
+    without_rounding,
+    without_standardiser,
+)
 from mantlet.training.defaults import completed, head_of
 from mantlet.training.heads import HEADS
 from mantlet.training.holdout import hold_out
@@ -139,6 +145,7 @@ class Job:
             for name in recipe.given().keys() & set(LAYER_SETTINGS):
                 raise InputError(f"--from keeps the model's layers: drop {option(name)}")
             given, dataset, is_untrained = read_trainee(model, dataset, **preprocessing)
+            given = given if is_own_module(model) else without_rounding(given, dataset)
         elif preprocessing and not Preprocessing.of(**preprocessing).changes_nothing:
             raise InputError("--scale, --mean and --std describe your model, and none was given")
         if len(np.unique(dataset.train.y)) < 2:
