@@ -47,7 +47,7 @@ ATTACKS = {
 }
 COLUMNS = "Natural", *ATTACKS, "AA", "evaluate"
 LAYERS = "arch", "activation"
-FOLDED_SPEED_UP = 1.25  # a saved model goes on without batch normalisation
+FOLDED_SPEED_UP = 1.1  # a saved model goes on without batch normalisation
 
 
 def clock():
