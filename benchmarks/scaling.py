@@ -29,6 +29,7 @@ def jobs(folder, data_factor, model_factor):
     data = {"data": folder / f"data-{data_factor}.npz"}
     threat, traces = data | {"eps": EPS}, {"traces": TRACES * data_factor}
     capture = folder / f"traces-{data_factor}-{model_factor}.npy"
+    groups, report = {"groups": folder / f"groups-{data_factor}.npy"}, {"out": folder / "report"}
     return {
         "inspect": (model, data),
         "predict": (model, data),
@@ -39,7 +40,10 @@ def jobs(folder, data_factor, model_factor):
         "compile": (model, data | {"target": "cortex-m4", "out": folder / "firmware"}),
         "leakage": (firmware, traces),
         "cpa": (firmware, traces),
-        "tvla": (capture, {"groups": folder / f"groups-{data_factor}.npy"}),
+        "tvla": (capture, groups),
+        "compare": (model, threat | {"defences": "adv", "runs": 2, "epochs": 1}),
+        "assess": (model, threat | groups | report | {"capture": capture}),
+        "harden": (model, threat | traces | report | {"epochs": 3, "rerun": True}),
     }
 
 
