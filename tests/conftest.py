@@ -32,5 +32,6 @@ def tool():
 
 
 def pytest_collection_modifyitems(items):
-    """The demo is the longest job. It starts first, so that no worker waits for it at the end."""
-    items.sort(key=lambda item: item.path.name != "test_harden.py")
+    """The longest files start first, so that no worker waits for them at the end."""
+    first = {"test_harden.py": 0, "test_guides.py": 1}
+    items.sort(key=lambda item: first.get(item.path.name, 2))
