@@ -120,9 +120,9 @@ def test_a_damaged_or_newer_stage_is_refused(again, tmp_path):
 
 
 def test_what_was_skipped_is_never_called_safe(settings, tmp_path):
-    report = mantlet.harden(
-        **settings, out=tmp_path, skip=["train", "guard", "evaluate", "leakage"]
-    )
+    skipped = ["train", "guard", "evaluate", "leakage"]
+    report = mantlet.harden(**settings, out=tmp_path, skip=skipped, weights="flash")
+    assert "never refreshes the weights" in report.verdicts[2].detail
     assert report.passed and report.training is report.guard is report.leakage is None
     assert [verdict.state for verdict in report.verdicts] == ["untested"] * 3 + ["measured"]
     assert not report.firmware.guarded and not (tmp_path / "guarded.onnx").exists()

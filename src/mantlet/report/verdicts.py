@@ -22,7 +22,8 @@ def judged(report: Report, require_robust: float | None = None) -> Report:
     if report.tvla:
         verdicts.append(_measured(report.tvla, report.tvla_control))
     elif not report.leakage:
-        why = "No leak test ran, simulated or measured."
+        cautions = report.firmware.cautions if report.firmware else ()
+        why = " ".join(["No leak test ran, simulated or measured.", *cautions])
         verdicts.append(Verdict("Power analysis", "untested", _NOT_TESTED, why))
     if report.firmware:
         verdicts.append(_size(report.firmware))
