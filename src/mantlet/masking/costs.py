@@ -34,11 +34,10 @@ class LayerCost:
 
 
 def layer_costs(compiled: Compiled) -> tuple[LayerCost, ...]:
-    """In running order. The detector is one row, and a host build gives a Cortex-M4's."""
+    """Of a Cortex-M build, in running order. The detector is one row."""
     firmware, program = compiled.firmware, compiled.model.program
-    target = "cortex-m4" if firmware.target == "host" else firmware.target
     trades = not firmware.masked, firmware.public_input, firmware.weights
-    plan = Plan(program, Options.checked(target, firmware.device, *trades))
+    plan = Plan(program, Options.checked(firmware.target, firmware.device, *trades))
     meter = Meter(Library(plan))
     nodes = whole(expanded(compiled.model.network)).nodes
     kinds = _OWN_STEPS | {node.name: node.op.describe() for node in nodes}

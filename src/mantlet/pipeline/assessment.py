@@ -155,9 +155,9 @@ def _tested(source: Any, groups: Any, origin: Origin) -> Any:
             origin.add_file(one)
         else:  # a project's traces lie in other files
             title = f"The traces in {name_of(one)}"
-            origin.inputs[title + f" ({len(origin.inputs)})" * (title in origin.inputs)] = _digest(
-                one
-            )
+            if title in origin.inputs:
+                title += f" ({len(origin.inputs)})"
+            origin.inputs[title] = _digest(one)
     return result
 
 
